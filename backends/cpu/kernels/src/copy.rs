@@ -1,0 +1,35 @@
+//! The fastest copy of a run of bytes into memory that another core may hold.
+
+use std::ffi::c_void;
+
+/// From this many bytes, the string instruction has paid for its start-up.
+pub const LONG_COPY: usize = 2048;
+
+/// Copies `bytes` as machine code does, so a race with a peer only mixes bytes.
+///
+/// A vector store to a line that another core has read must first fetch that line. `rep movsb`
+/// overwrites whole lines without fetching them, which is five times as fast between two dies.
+///
+/// # Safety
+///
+/// `source` must be readable and `target` writable for `bytes`, and they must not overlap.
+#[inline(always)]
+pub unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if bytes >= LONG_COPY && is_x86_feature_detected!("ermsb") {
+        // SAFETY: the caller vouches for the bytes, and the direction flag is clear in Rust.
+        return unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rdi") target => _, inout("rsi") source => _, inout("rcx") bytes => _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+    unsafe extern "C" {
+        fn memcpy(target: *mut c_void, source: *const c_void, bytes: usize) -> *mut c_void;
+    }
+    static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = memcpy;
+    // SAFETY: the caller vouches for the bytes. The volatile read hides which function this is.
+    unsafe { (&raw const MEMCPY).read_volatile()(target.cast(), source.cast(), bytes) };
+}

@@ -1,0 +1,204 @@
+//! How each element type widens to its accumulator, and narrows back.
+
+use bytemuck::{Pod, Zeroable};
+use fearless_simd::Simd;
+use symcoll_core::{F8E4M3, F8E5M2, Minifloat, Scalar, bf16, f16};
+
+/// A type in which a reduction is carried out.
+pub trait Accumulator: Scalar {
+    fn from_factor(factor: f64) -> Self;
+
+    /// The quotient by a number of ranks, truncated for integers.
+    fn divided(self, ranks: usize) -> Self;
+}
+
+/// An element in memory.
+pub trait Lane: Pod {
+    type Wide: Accumulator;
+
+    fn widen(self) -> Self::Wide;
+
+    fn narrow(wide: Self::Wide) -> Self;
+
+    #[inline(always)]
+    fn widen_all<const N: usize>(_: impl Simd, lanes: [Self; N]) -> [Self::Wide; N] {
+        map(lanes, Self::widen)
+    }
+
+    #[inline(always)]
+    fn narrow_all<const N: usize>(_: impl Simd, wide: [Self::Wide; N]) -> [Self; N] {
+        map(wide, Self::narrow)
+    }
+}
+
+/// Like `array::map`, which is not always inlined and would then miss the caller's vector level.
+#[inline(always)]
+pub fn map<A: Copy, B: Pod, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B; N] {
+    let mut to = [Zeroable::zeroed(); N];
+    for lane in 0..N {
+        to[lane] = f(from[lane]);
+    }
+    to
+}
+
+macro_rules! native {
+    ($($($type:ty)* => |$factor:ident| $convert:expr, |$total:ident, $ranks:ident| $divide:expr;)*) => {$($(
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn from_factor($factor: f64) -> Self {
+                $convert as Self
+            }
+
+            #[inline(always)]
+            fn divided(self, $ranks: usize) -> Self {
+                let $total = self;
+                $divide
+            }
+        }
+
+        impl Lane for $type {
+            type Wide = Self;
+
+            #[inline(always)]
+            fn widen(self) -> Self {
+                self
+            }
+
+            #[inline(always)]
+            fn narrow(wide: Self) -> Self {
+                wide
+            }
+        }
+    )*)*};
+}
+
+// No processor divides integer vectors, but a float with more bits gives the same quotient.
+native! {
+    i8 u8 i16 u16 => |factor| factor as i64, |total, ranks| {
+        // SAFETY: there is at least one rank, so the quotient is finite and no larger than `total`.
+        unsafe { (f32::from(total) / ranks as f32).to_int_unchecked::<i32>() as Self }
+    };
+    i32 u32 => |factor| factor as i64, |total, ranks| {
+        // SAFETY: as above.
+        unsafe { (f64::from(total) / ranks as f64).to_int_unchecked() }
+    };
+    i64 u64 => |factor| factor as i64, |total, ranks| total / ranks as Self;
+    f32 f64 => |factor| factor, |total, ranks| total / ranks as Self;
+}
+
+macro_rules! fp8 {
+    ($($type:ty)*) => {$(
+        impl Lane for $type {
+            type Wide = f32;
+
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                self.to_f32()
+            }
+
+            #[inline(always)]
+            fn narrow(wide: f32) -> Self {
+                Self::from_f32(wide)
+            }
+        }
+    )*};
+}
+
+fp8!(F8E4M3 F8E5M2);
+
+// The conversions of `half` branch, and so do not vectorise.
+impl Lane for bf16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    #[inline(always)]
+    fn narrow(wide: f32) -> Self {
+        let bits = wide.to_bits();
+        let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+        Self::from_bits((if wide.is_nan() { u32::MAX } else { rounded } >> 16) as u16)
+    }
+}
+
+impl Lane for f16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        Minifloat::F16.widen(self.to_bits().into())
+    }
+
+    #[inline(always)]
+    fn narrow(wide: f32) -> Self {
+        Self::from_bits(Minifloat::F16.narrow(wide) as u16)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn widen_all<const N: usize>(simd: impl Simd, lanes: [Self; N]) -> [f32; N] {
+        use std::arch::x86_64::{_mm256_cvtph_ps, _mm512_cvtph_ps};
+        if N.is_multiple_of(16) && simd.level().as_avx512().is_some() {
+            // SAFETY: the level has AVX-512.
+            by_vector(
+                lanes,
+                #[inline(always)]
+                |vector| unsafe { _mm512_cvtph_ps(vector) },
+            )
+        } else if N.is_multiple_of(8) && simd.level().as_avx2().is_some() {
+            // SAFETY: the level has F16C.
+            by_vector(
+                lanes,
+                #[inline(always)]
+                |vector| unsafe { _mm256_cvtph_ps(vector) },
+            )
+        } else {
+            map(lanes, Self::widen)
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn narrow_all<const N: usize>(simd: impl Simd, wide: [f32; N]) -> [Self; N] {
+        use std::arch::x86_64::{
+            _MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtps_ph, _mm512_cvtps_ph,
+        };
+        if N.is_multiple_of(16) && simd.level().as_avx512().is_some() {
+            // SAFETY: the level has AVX-512.
+            by_vector(
+                wide,
+                #[inline(always)]
+                |vector| unsafe { _mm512_cvtps_ph::<NEAREST>(vector) },
+            )
+        } else if N.is_multiple_of(8) && simd.level().as_avx2().is_some() {
+            // SAFETY: the level has F16C.
+            by_vector(
+                wide,
+                #[inline(always)]
+                |vector| unsafe { _mm256_cvtps_ph::<NEAREST>(vector) },
+            )
+        } else {
+            map(wide, Self::narrow)
+        }
+    }
+}
+
+/// Converts an array through an instruction that takes a vector `V` and gives a vector `W`.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn by_vector<A: Pod, B: Pod, V: Pod, W: Pod, const N: usize>(
+    from: [A; N],
+    convert: impl Fn(V) -> W,
+) -> [B; N] {
+    let lanes = size_of::<V>() / size_of::<A>();
+    let mut to = [B::zeroed(); N];
+    for vector in 0..N / lanes {
+        let part = vector * lanes..(vector + 1) * lanes;
+        let converted =
+            convert(bytemuck::pod_read_unaligned(bytemuck::cast_slice(&from[part.clone()])));
+        to[part].copy_from_slice(bytemuck::cast_slice(&[converted]));
+    }
+    to
+}

@@ -1,0 +1,190 @@
+//! The order of a team's collectives: numbering them, comparing them, and bounding the run-ahead.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use symcoll_core::steps::{Buffers, Extents, POSTED, RUN_AHEAD, Stage};
+use symcoll_core::{Cause, DType, Halted, Op, Signature};
+use symcoll_kernels::Kernel;
+
+use crate::control::Member;
+use crate::memory::{Mover, Region};
+use crate::protocol::{Doorbell, Entry, Offer};
+use crate::waiting::Watch;
+use crate::{Executor, Group, Site};
+
+/// The right to make one rank's collective calls on one team.
+pub struct Engine {
+    pub(crate) group: Arc<Group>,
+    /// The number of the latest call.
+    pub(crate) call: u64,
+    /// Every peer has posted the calls up to this one, and with the same signatures.
+    pub(crate) agreed: u64,
+    pub(crate) mover: Mover,
+    /// Each rank's offer in the latest direct call.
+    pub(crate) offers: Vec<Offer>,
+    /// The ranks that `each_arrival` has yet to handle.
+    pub(crate) pending: Vec<usize>,
+}
+
+impl Engine {
+    /// The engine of a new team. A rank makes only one for each.
+    pub fn new(group: Arc<Group>) -> Self {
+        let (size, call) = (group.size(), group.job.settings.first_call.saturating_sub(1));
+        let (offers, pending) = (Vec::with_capacity(size), Vec::with_capacity(size));
+        Self { group, call, agreed: call, mover: Mover::new(size), offers, pending }
+    }
+
+    /// The team.
+    #[inline(always)]
+    pub fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    /// The number of the latest call.
+    pub fn sequence(&self) -> u64 {
+        self.call
+    }
+
+    /// Makes one collective call, whose steps are those that `algorithm` takes.
+    #[inline(always)]
+    pub fn run<R>(
+        &mut self,
+        signature: Signature,
+        reduction: Option<(DType, Op)>,
+        (buffers, extents): (Buffers, &Extents),
+        algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
+    ) -> Result<R, Halted> {
+        self.group.check()?;
+        if self.call - self.agreed >= RUN_AHEAD as u64 {
+            self.catch_up()?;
+        }
+        self.call += 1;
+        let (input, output) = match buffers {
+            Buffers::Apart(input, output) => (Region::readable(input), Region::writable(output)),
+            Buffers::InPlace(both) => {
+                let both = Region::writable(both);
+                (both, both)
+            }
+        };
+        let input = input.part(extents.input.start, extents.input.len());
+        let output = output.part(extents.output.start, extents.output.len());
+        let kernel = reduction.map_or(Kernel::COPY, |(dtype, op)| Kernel::new(dtype, op));
+        let mut executor = Executor::new(self, signature, kernel, input, output);
+        let outcome = algorithm(&mut executor);
+        executor.finish(outcome)
+    }
+
+    /// Waits until every peer has posted all of this rank's calls, and compares them.
+    pub fn settle(&mut self) -> Result<(), Halted> {
+        self.group.check()?;
+        self.group.compare_calls(&mut self.agreed, self.call)
+    }
+
+    /// Makes room in the ring for one more call.
+    #[inline(never)]
+    fn catch_up(&mut self) -> Result<(), Halted> {
+        self.group.compare_calls(&mut self.agreed, self.call + 1 - RUN_AHEAD as u64)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.group.raise(Member::RETIRED);
+    }
+}
+
+impl Group {
+    #[inline(always)]
+    pub(crate) fn entry(&self, rank: usize, call: u64) -> &Entry {
+        self.block.region(rank).get(self.layout.entry(call))
+    }
+
+    /// Compares this rank's calls after `agreed`, up to `last`, with every peer's.
+    #[inline(never)]
+    pub(crate) fn compare_calls(&self, agreed: &mut u64, last: u64) -> Result<(), Halted> {
+        for call in *agreed + 1..=last {
+            let signature = self.entry(self.rank(), call).signature();
+            Stragglers { group: self, call, signature, ranks: 0..self.size(), stage: POSTED }
+                .wait()?;
+            *agreed = call;
+        }
+        Ok(())
+    }
+}
+
+/// The ranks that have yet to reach a stage of a call.
+#[derive(Clone)]
+pub(crate) struct Stragglers<'a> {
+    pub group: &'a Group,
+    pub call: u64,
+    pub signature: Signature,
+    pub ranks: Range<usize>,
+    pub stage: Stage,
+}
+
+impl Stragglers<'_> {
+    /// Waits until there are none, and checks that each rank is making the same call.
+    #[inline(always)]
+    pub fn wait(&self) -> Result<(), Halted> {
+        for rank in self.ranks.clone().filter(|&rank| rank != self.group.rank()) {
+            let entry = self.group.entry(rank, self.call);
+            let look = || (entry.stage(self.call) >= self.stage).then_some(());
+            self.group.wait_for(|| self.clone(), look)?;
+            self.compare(rank, entry)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn compare(&self, rank: usize, entry: &Entry) -> Result<(), Halted> {
+        if entry.agrees(self.signature) { Ok(()) } else { Err(self.clone().disagree(rank)) }
+    }
+
+    #[cold]
+    fn disagree(self, rank: usize) -> Halted {
+        self.group.fail(self.site(), self.mismatch(rank))
+    }
+
+    fn mismatch(&self, rank: usize) -> Cause {
+        let theirs = self.group.entry(rank, self.call).signature();
+        Cause::mismatch((self.group.rank(), self.signature), (rank, theirs))
+    }
+
+    fn iter(&self) -> impl Iterator<Item = usize> {
+        self.ranks.clone().filter(|&rank| {
+            rank != self.group.rank()
+                && self.group.entry(rank, self.call).stage(self.call) < self.stage
+        })
+    }
+}
+
+impl Watch for Stragglers<'_> {
+    fn site(&self) -> Site {
+        Site { call: self.signature.kind().into(), sequence: Some(self.call) }
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.group.member(self.iter().next().unwrap_or(self.group.rank())).doorbell
+    }
+
+    fn awaited(&self) -> Vec<usize> {
+        self.iter().collect()
+    }
+
+    /// Ranks that disagree may be waiting for different things, so this compares them all.
+    fn obstacle(&self) -> Option<Cause> {
+        let differs = |&rank: &usize| {
+            let entry = self.group.entry(rank, self.call);
+            entry.stage(self.call) >= POSTED && !entry.agrees(self.signature)
+        };
+        if let Some(rank) = (0..self.group.size()).find(differs) {
+            return Some(self.mismatch(rank));
+        }
+        self.iter().find_map(|rank| {
+            let absence = self.group.absence(rank, Member::RETIRED)?;
+            // It may have signalled between the two looks.
+            (self.group.entry(rank, self.call).stage(self.call) < self.stage).then_some(absence)
+        })
+    }
+}

@@ -1,0 +1,4 @@
+//! What this host offers a rank.
+
+pub mod cores;
+pub mod memory;

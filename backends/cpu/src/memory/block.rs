@@ -1,0 +1,117 @@
+//! A symmetric allocation: one part on each member of a team.
+
+use std::sync::Arc;
+
+use symcoll_core::{Error, Result};
+
+use super::{Heap, Region, Reservation};
+
+/// One rank's hold on a symmetric allocation. Dropping it never waits.
+pub struct Block {
+    heap: Arc<Heap>,
+    /// Each member's part, mapped for as long as the heap lives.
+    parts: Box<[Part]>,
+    /// Bytes that were asked for.
+    bytes: usize,
+    /// Bytes that each part takes from its heap.
+    length: usize,
+}
+
+struct Part {
+    start: *mut u8,
+    job_rank: usize,
+    offset: usize,
+}
+
+// SAFETY: the pointers are into shared mappings, which every thread may use alike.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Reservation {
+    /// Maps every member's part, each given as a rank of the job and the offset that it reserved.
+    pub fn map_peers(&self, parts: &[(usize, usize)]) -> Result<()> {
+        let map = |&(rank, offset): &(usize, usize)| {
+            self.heap.collapse(rank, offset..offset + self.range.len()).map_err(|error| {
+                let bytes = self.bytes;
+                Error::Exhausted(format!(
+                    "cannot map {bytes} bytes of rank {rank}'s memory: {error}"
+                ))
+            })
+        };
+        parts.iter().try_for_each(map)
+    }
+
+    /// Joins the parts into a block. After [`Self::map_peers`] this cannot fail.
+    pub fn into_block(self, parts: &[(usize, usize)]) -> Result<Block> {
+        let part = |&(job_rank, offset): &(usize, usize)| {
+            let region = self.heap.region(job_rank, offset..offset + self.range.len());
+            let start = region.map_err(|error| Error::Exhausted(error.to_string()))?.start();
+            Ok(Part { start, job_rank, offset })
+        };
+        let parts = parts.iter().map(part).collect::<Result<_>>()?;
+        Ok(Block { parts, bytes: self.bytes, length: self.range.len(), heap: self.heap })
+    }
+}
+
+impl Block {
+    /// The address of a member's part in this process.
+    #[inline]
+    pub fn address(&self, member: usize) -> *mut u8 {
+        self.parts[member].start
+    }
+
+    #[inline(always)]
+    pub(crate) fn region(&self, member: usize) -> Region<'_> {
+        // SAFETY: the heap keeps the part mapped, and only `Exclusive` lends references to one.
+        unsafe { Region::from_raw(self.parts[member].start, self.bytes) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn members(&self) -> usize {
+        self.parts.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn job_rank(&self, member: usize) -> usize {
+        self.parts[member].job_rank
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if !self.heap.is_inherited() {
+            for part in &self.parts {
+                let range = part.offset..part.offset + self.length;
+                self.heap.release(part.job_rank, range, self.parts.len());
+            }
+        }
+    }
+}
+
+/// A block that peers reach only when a collective offers it, so that it can lend slices.
+pub struct Exclusive {
+    block: Block,
+    own: usize,
+}
+
+impl Exclusive {
+    /// Every member must make its hold on `block` exclusive, without having used it.
+    pub fn new(block: Block, own: usize) -> Self {
+        Self { block, own }
+    }
+
+    /// This rank's part.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: a peer writes here only during a call that borrows these bytes mutably.
+        unsafe { std::slice::from_raw_parts(self.block.address(self.own), self.block.bytes) }
+    }
+
+    /// This rank's part.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: a peer reads or writes here only during a call that borrows these bytes.
+        unsafe { std::slice::from_raw_parts_mut(self.block.address(self.own), self.block.bytes) }
+    }
+}

@@ -1,0 +1,251 @@
+//! The symmetric heap: every rank's arena, mapped segment by segment as it comes into use.
+//!
+//! In the file, the ranks' copies of one segment lie side by side, so the file is only as long as
+//! the largest segment in use demands. Below the first segment is the job's roster.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rustix::param::page_size;
+use symcoll_core::arena::{Arena, SEGMENTS, segment_of, segment_range};
+use symcoll_core::limits::MAX_ALLOCATION;
+use symcoll_core::steps::LINE;
+use symcoll_core::{Error, Result};
+
+use super::mapping::HUGE_PAGE;
+use super::{Mapping, Region, SharedFile, fork};
+use crate::host;
+
+/// What a block's last line holds once every member has dropped it. Until then it counts them.
+const RELEASED: u64 = u64::MAX;
+
+/// Pages are committed this many bytes at a time, with a look at what the host has left between.
+const COMMIT_STEP: usize = 32 << 20;
+
+pub struct Heap {
+    file: Arc<SharedFile>,
+    rank: usize,
+    limit: Option<usize>,
+    generation: u32,
+    /// By rank, then by segment.
+    segments: Vec<[OnceLock<Mapping>; SEGMENTS]>,
+    books: Mutex<Books>,
+    has_detached: AtomicBool,
+}
+
+#[derive(Default)]
+struct Books {
+    arena: Arena,
+    /// Blocks that this rank has dropped, and some peer has not.
+    dropped: Vec<Range<usize>>,
+    /// Pages that are private to this process for good.
+    detached: Vec<Range<usize>>,
+}
+
+/// This rank's part of an allocation that its peers have yet to agree to.
+///
+/// Once they know its offset they may write there, so only [`Self::cancel`] frees it.
+pub struct Reservation {
+    pub(super) heap: Arc<Heap>,
+    pub(super) range: Range<usize>,
+    pub(super) bytes: usize,
+}
+
+impl Reservation {
+    /// Where it lies in this rank's heap. It is never zero.
+    pub fn offset(&self) -> usize {
+        self.range.start
+    }
+
+    /// Frees a reservation that no peer will use.
+    pub fn cancel(self) {
+        self.heap.free(&mut self.heap.books(), self.range.clone());
+    }
+}
+
+impl Heap {
+    pub fn new(file: Arc<SharedFile>, rank: usize, size: usize, limit: Option<usize>) -> Self {
+        let segments = (0..size).map(|_| Default::default()).collect();
+        let (books, has_detached) = Default::default();
+        Self { file, rank, limit, generation: fork::generation(), segments, books, has_detached }
+    }
+
+    /// Whether this process is a forked child of the one that joined the job.
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.generation != fork::generation()
+    }
+
+    /// Sets aside `bytes` of zeroed pages, as `members` ranks of this host are each doing.
+    pub fn reserve(self: &Arc<Self>, bytes: usize, members: usize) -> Result<Reservation> {
+        let refuse = |reason: &dyn std::fmt::Display| {
+            let rank = self.rank;
+            Error::Exhausted(format!(
+                "rank {rank} needs {bytes} bytes of symmetric memory: {reason}"
+            ))
+        };
+        if bytes > MAX_ALLOCATION {
+            return Err(refuse(&format_args!("one allocation holds {MAX_ALLOCATION} at most")));
+        }
+        let length = (bytes + LINE).next_multiple_of(page_size());
+        let range = {
+            let mut books = self.books();
+            self.reclaim(&mut books);
+            let used = books.arena.used();
+            if let Some(limit) = self.limit.filter(|&limit| used + length > limit) {
+                return Err(refuse(&format_args!(
+                    "SYMCOLL_MEMORY_LIMIT is {limit}, and {used} are in use"
+                )));
+            }
+            let align = if length >= HUGE_PAGE { HUGE_PAGE } else { page_size() };
+            books.arena.allocate(length, align).ok_or_else(|| refuse(&"its heap is full"))?
+        };
+        let reservation = Reservation { heap: Arc::clone(self), range, bytes };
+        match self.commit(reservation.range.clone(), members) {
+            Ok(()) => Ok(reservation),
+            Err(error) => {
+                reservation.cancel();
+                Err(refuse(&error))
+            }
+        }
+    }
+
+    /// The bytes at `range` in the heap of `rank`, which are mapped now if they were not.
+    #[inline]
+    pub fn region(&self, rank: usize, range: Range<usize>) -> io::Result<Region<'_>> {
+        let (mapping, part) = self.mapping(rank, range)?;
+        Ok(mapping.region().part(part.start, part.len()))
+    }
+
+    /// Where `region` lies in this rank's heap, if it does and peers see the same pages.
+    #[inline]
+    pub fn locate(&self, region: Region) -> Option<usize> {
+        let offset = self.offset_of(region)?;
+        let overlaps =
+            |pages: &Range<usize>| pages.start < offset + region.len() && offset < pages.end;
+        let is_detached =
+            self.has_detached.load(SeqCst) && self.books().detached.iter().any(overlaps);
+        (!is_detached).then_some(offset)
+    }
+
+    /// Puts the pages under `region` out of every peer's reach, for good.
+    pub fn detach(&self, region: Region) -> io::Result<()> {
+        let Some(offset) = self.offset_of(region) else { return Ok(()) };
+        let page = page_size();
+        let pages = offset / page * page..(offset + region.len()).next_multiple_of(page);
+        let mut books = self.books();
+        self.has_detached.store(true, SeqCst);
+        // Mapping a private page again would bring back what peers have written since.
+        let is_shared = |at: &usize| !books.detached.iter().any(|done| done.contains(at));
+        let fresh: Vec<_> = pages.clone().step_by(page).filter(is_shared).collect();
+        books.detached.push(pages);
+        for run in fresh.chunk_by(|a, b| a + page == *b) {
+            let (mapping, part) = self.mapping(self.rank, run[0]..run[0] + run.len() * page)?;
+            mapping.detach(part)?;
+        }
+        Ok(())
+    }
+
+    /// Maps the huge pages that `rank` got for `range` as huge pages here too.
+    pub(super) fn collapse(&self, rank: usize, range: Range<usize>) -> io::Result<()> {
+        let (mapping, part) = self.mapping(rank, range)?;
+        if part.len() >= HUGE_PAGE {
+            mapping.collapse(part);
+        }
+        Ok(())
+    }
+
+    /// Gives up this rank's hold on the part of a block that `rank` owns. The last of `members` to
+    /// do so frees its pages, and the owner reuses its offsets when it next looks.
+    pub(super) fn release(&self, rank: usize, range: Range<usize>, members: usize) {
+        let Ok(releases) = self.releases(rank, &range) else { return };
+        if releases.fetch_add(1, SeqCst) + 1 == members as u64 {
+            let _ = self.file.discard(self.in_file(rank, range.start..range.end - page_size()));
+            releases.store(RELEASED, Release);
+        }
+        if rank == self.rank {
+            let mut books = self.books();
+            books.dropped.push(range);
+            self.reclaim(&mut books);
+        }
+    }
+
+    fn releases(&self, rank: usize, block: &Range<usize>) -> io::Result<&AtomicU64> {
+        Ok(self.region(rank, block.end - LINE..block.end)?.get(0))
+    }
+
+    fn reclaim(&self, books: &mut Books) {
+        let is_released = |block: &mut Range<usize>| {
+            self.releases(self.rank, block).is_ok_and(|word| word.load(Acquire) == RELEASED)
+        };
+        for block in Vec::from_iter(books.dropped.extract_if(.., is_released)) {
+            self.free(books, block);
+        }
+    }
+
+    fn free(&self, books: &mut Books, block: Range<usize>) {
+        let is_detached = books.detached.iter().any(|pages| block.contains(&pages.start));
+        // Discarding is what makes the next allocation zero.
+        if self.file.discard(self.in_file(self.rank, block.clone())).is_ok() && !is_detached {
+            books.arena.free(block);
+        }
+    }
+
+    /// The kernel would answer too large a demand by killing a process, so this asks first.
+    fn commit(&self, range: Range<usize>, members: usize) -> io::Result<()> {
+        for start in range.clone().step_by(COMMIT_STEP) {
+            let step = start..range.end.min(start + COMMIT_STEP);
+            if range.len() >= HUGE_PAGE {
+                host::memory::check(
+                    range.len() * members,
+                    range.end - start + step.len() * members,
+                )?;
+                // A huge page forms around one small page, and saves committing the other 511.
+                for page in step.clone().step_by(HUGE_PAGE) {
+                    self.file.commit(self.in_file(self.rank, page..page + 1))?;
+                }
+                self.file.commit(self.in_file(self.rank, step.end - 1..step.end))?;
+            }
+            self.collapse(self.rank, step.clone())?;
+            self.file.commit(self.in_file(self.rank, step))?;
+        }
+        Ok(())
+    }
+
+    /// The mapping that holds `range`, and the range within it.
+    #[inline]
+    fn mapping(&self, rank: usize, range: Range<usize>) -> io::Result<(&Mapping, Range<usize>)> {
+        let segment = segment_of(range.start).ok_or(io::ErrorKind::InvalidInput)?;
+        let (cell, offsets) = (&self.segments[rank][segment], segment_range(segment));
+        let mapping = match cell.get() {
+            Some(mapping) => mapping,
+            None => {
+                let mapping = Mapping::new(&self.file, self.in_file(rank, offsets.clone()))?;
+                cell.get_or_init(|| mapping)
+            }
+        };
+        Ok((mapping, range.start - offsets.start..range.end - offsets.start))
+    }
+
+    #[inline]
+    fn offset_of(&self, region: Region) -> Option<usize> {
+        self.segments[self.rank].iter().enumerate().find_map(|(segment, mapping)| {
+            let mapped = mapping.get()?.region();
+            let within = region.start().addr().wrapping_sub(mapped.start().addr());
+            (within < mapped.len()).then(|| segment_range(segment).start + within)
+        })
+    }
+
+    fn in_file(&self, rank: usize, range: Range<usize>) -> Range<usize> {
+        let segment = segment_range(segment_of(range.start).unwrap_or(0));
+        let shift = segment.len() * (self.segments.len() + rank) - segment.start;
+        range.start + shift..range.end + shift
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

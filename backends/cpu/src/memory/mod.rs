@@ -1,0 +1,16 @@
+//! Memory that other processes write. `docs/architecture.md` has the argument for its soundness.
+
+mod block;
+mod file;
+mod fork;
+mod heap;
+mod mapping;
+mod mover;
+mod region;
+
+pub use block::{Block, Exclusive};
+pub use file::SharedFile;
+pub use heap::{Heap, Reservation};
+pub use mapping::Mapping;
+pub use mover::{Lines, Mover, Muscle};
+pub use region::Region;

@@ -1,0 +1,113 @@
+//! Bounds-checked access to bytes for which no Rust reference may exist.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use crate::control::{Member, PipeEnds};
+use crate::job::Presence;
+use crate::protocol::Entry;
+
+/// A type that several processes may use at once.
+///
+/// # Safety
+///
+/// It consists of atomics and padding, so that any bytes are valid and may change at any time.
+pub unsafe trait Shared {}
+
+macro_rules! shared {
+    ($($type:ty),*) => {$(
+        // SAFETY: every field of these types is an atomic integer.
+        unsafe impl Shared for $type {}
+    )*};
+}
+
+shared!(AtomicU8, AtomicU16, AtomicU32, AtomicU64, Entry, Member, PipeEnds, Presence);
+
+/// Bytes that stay mapped for `'a`. Going out of bounds is a bug in this crate, and panics.
+#[derive(Clone, Copy)]
+pub struct Region<'a> {
+    start: *mut u8,
+    length: usize,
+    memory: PhantomData<&'a [AtomicU8]>,
+}
+
+impl<'a> Region<'a> {
+    /// # Safety
+    ///
+    /// The bytes must stay mapped for `'a`, and no reference to them be in use while they are.
+    #[inline(always)]
+    pub(super) unsafe fn from_raw(start: *mut u8, length: usize) -> Self {
+        Self { start, length, memory: PhantomData }
+    }
+
+    /// The caller's input, which must not be written.
+    #[inline(always)]
+    pub fn readable(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr().cast_mut(), length: bytes.len(), memory: PhantomData }
+    }
+
+    /// The caller's output.
+    #[inline(always)]
+    pub fn writable(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), length: bytes.len(), memory: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.length
+    }
+
+    #[inline(always)]
+    pub fn part(self, offset: usize, length: usize) -> Self {
+        assert!(offset <= self.length && length <= self.length - offset);
+        Self { start: self.start.wrapping_add(offset), length, memory: PhantomData }
+    }
+
+    /// The `T` at `offset`, which is aligned for it.
+    #[inline(always)]
+    pub fn get<T: Shared>(self, offset: usize) -> &'a T {
+        let address = self.part(offset, size_of::<T>()).start.cast::<T>();
+        assert!(address.is_aligned());
+        // SAFETY: it is in bounds and aligned, and a `Shared` type may change under a reference.
+        unsafe { &*address }
+    }
+
+    /// Copies `source`, which is as long and lies elsewhere, while peers may be using either side.
+    #[inline(always)]
+    pub fn copy_from(self, source: Region) {
+        assert!(self.length == source.length);
+        // SAFETY: both regions are mapped for this length, and this copy tolerates races.
+        unsafe { symcoll_kernels::copy(self.start, source.start, self.length) };
+    }
+
+    /// Starts to fetch the cache line at `offset`.
+    #[inline(always)]
+    pub fn prefetch(self, offset: usize) {
+        let address = self.start.wrapping_add(offset);
+        // SAFETY: a prefetch of any address has no effect but on timing.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+    }
+
+    /// Starts to take the cache line at `offset` away from other cores, for writing.
+    #[inline(always)]
+    pub fn claim(self, offset: usize) {
+        let address = self.start.wrapping_add(offset);
+        // SAFETY: a prefetch of any address has no effect but on timing.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+    }
+}

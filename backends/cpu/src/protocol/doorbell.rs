@@ -1,0 +1,45 @@
+//! Sleeping without losing a wake-up, and without a fence on the signalling path.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use crate::sync::{AtomicU32, heavy_fence, light_fence, sleep_on, wake_all};
+
+/// A futex word that is odd while someone may be asleep on it.
+///
+/// A writer stores and then looks for sleepers; a sleeper announces itself and then looks for the
+/// store. With a fence between the two steps on each side, one of them sees the other.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Doorbell(AtomicU32);
+
+impl Doorbell {
+    /// Wakes whoever sleeps here. Call it after the store that they may be waiting for.
+    #[inline(always)]
+    pub fn ring(&self) {
+        light_fence();
+        let state = self.0.load(Relaxed);
+        if state % 2 == 1 {
+            self.wake(state);
+        }
+    }
+
+    #[cold]
+    fn wake(&self, state: u32) {
+        // Of several ringers, only the one that disarms the bell pays for the system call.
+        if self.0.compare_exchange(state, state.wrapping_add(1), Release, Relaxed).is_ok() {
+            wake_all(&self.0);
+        }
+    }
+
+    /// Sleeps until the bell rings or `longest` has passed, unless `is_ready`. Returns its answer.
+    pub fn sleep(&self, longest: Duration, is_ready: impl FnOnce() -> bool) -> bool {
+        let armed = self.0.fetch_or(1, Acquire) | 1;
+        heavy_fence();
+        let is_ready = is_ready();
+        if !is_ready {
+            sleep_on(&self.0, armed, longest);
+        }
+        is_ready
+    }
+}

@@ -1,0 +1,33 @@
+//! What the protocols need of the machine. The loom tests put their own module in its place.
+
+pub use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{Ordering, compiler_fence};
+use std::time::Duration;
+
+use rustix::thread::{MembarrierCommand, futex, membarrier};
+
+/// Acts as a full fence against a [`heavy_fence`] in any rank, and costs nothing.
+#[inline(always)]
+pub fn light_fence() {
+    compiler_fence(Ordering::SeqCst);
+}
+
+/// Forces a full fence on every running rank. If that is denied, sleeps are still timed.
+pub fn heavy_fence() {
+    let _ = membarrier(MembarrierCommand::GlobalExpedited);
+}
+
+/// Lets other ranks' [`heavy_fence`] reach this process.
+pub fn accept_heavy_fences() {
+    let _ = membarrier(MembarrierCommand::RegisterGlobalExpedited);
+}
+
+/// Sleeps while `word` is `expected`. The caller looks again however the sleep ends.
+pub fn sleep_on(word: &AtomicU32, expected: u32, longest: Duration) {
+    let _ = futex::wait(word, futex::Flags::empty(), expected, longest.try_into().ok().as_ref());
+}
+
+/// Wakes the sleepers of every process.
+pub fn wake_all(word: &AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}

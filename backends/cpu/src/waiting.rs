@@ -1,0 +1,238 @@
+//! Every wait: it spins, then yields, then sleeps, and ends when it cannot or must not go on.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use symcoll_core::{Cause, Halted, RankList, log};
+
+use crate::control::Member;
+use crate::protocol::Doorbell;
+use crate::{Group, Site};
+
+/// Looks before the first yield: some tens of microseconds.
+const SPINS: u32 = 1000;
+/// How long a wait yields before it sleeps.
+const YIELDING: Duration = Duration::from_millis(1);
+/// The longest sleep, and so the time between checks on the peers.
+const NAP: Duration = Duration::from_millis(10);
+
+/// How this rank's waits treat their core.
+pub struct Manners {
+    spins: u32,
+    created: Instant,
+    /// Until when, in microseconds from `created`, waits sleep instead of yielding.
+    wary_until: AtomicU64,
+}
+
+impl Manners {
+    /// Where ranks outnumber cores, spinning only keeps the awaited rank from running.
+    pub fn new(crowded: bool) -> Self {
+        let spins = if crowded { 0 } else { SPINS };
+        Self { spins, created: Instant::now(), wary_until: AtomicU64::new(0) }
+    }
+}
+
+/// What a wait needs to know once it is slow.
+pub trait Watch {
+    fn site(&self) -> Site;
+
+    /// The bell that rings when it is worth looking again.
+    fn doorbell(&self) -> &Doorbell;
+
+    /// The ranks that have yet to act, or none if any rank might end the wait.
+    fn awaited(&self) -> Vec<usize>;
+
+    /// Why the wait cannot end, if it cannot.
+    fn obstacle(&self) -> Option<Cause>;
+}
+
+impl Group {
+    /// Repeats `look` until it finds something, or the team fails.
+    #[inline(always)]
+    pub(crate) fn wait_for<R, W: Watch>(
+        &self,
+        watch: impl FnOnce() -> W,
+        mut look: impl FnMut() -> Option<R>,
+    ) -> Result<R, Halted> {
+        for _ in 0..=self.job.manners.spins {
+            if let Some(found) = look() {
+                return Ok(found);
+            }
+            std::hint::spin_loop();
+        }
+        let mut found = None;
+        self.linger(&watch(), &mut || {
+            found = look();
+            found.is_some()
+        })?;
+        found.ok_or(Halted)
+    }
+
+    #[inline(never)]
+    fn linger(&self, watch: &dyn Watch, look: &mut dyn FnMut() -> bool) -> Result<(), Halted> {
+        let mut clock = Clock::start();
+        while clock.waited < YIELDING {
+            std::thread::yield_now();
+            if look() {
+                return Ok(());
+            }
+            self.check()?;
+            clock.tick();
+        }
+        self.sleep_until(watch, look, clock, &|| self.check()).and_then(|obstacle| {
+            obstacle.map_or(Ok(()), |cause| Err(self.fail(watch.site(), cause)))
+        })
+    }
+
+    /// Sleeps until `look` succeeds or `check` refuses, or returns what is in the way.
+    pub(crate) fn sleep_until(
+        &self,
+        watch: &dyn Watch,
+        look: &mut dyn FnMut() -> bool,
+        mut clock: Clock,
+        check: &dyn Fn() -> Result<(), Halted>,
+    ) -> Result<Option<Cause>, Halted> {
+        let settings = &self.job.settings;
+        let mut should_warn = settings.log >= log::Level::Warn;
+        let mut next_review = NAP;
+        loop {
+            let mut obstacle = watch.obstacle();
+            if clock.waited >= next_review {
+                next_review = clock.waited + NAP;
+                obstacle = obstacle.or_else(|| self.impatience(watch, clock.waited));
+            }
+            // A peer may have done its part just before it left.
+            if obstacle.is_some() {
+                return Ok(obstacle.filter(|_| !look()));
+            }
+            if should_warn && clock.waited >= settings.warn_after {
+                should_warn = false;
+                self.warn(watch, clock.waited);
+            }
+            let mut found = false;
+            watch.doorbell().sleep(NAP, || {
+                found = look();
+                found || check().is_err()
+            });
+            if found || look() {
+                return Ok(None);
+            }
+            check()?;
+            clock.tick();
+        }
+    }
+
+    fn impatience(&self, watch: &dyn Watch, waited: Duration) -> Option<Cause> {
+        let (rank, settings) = (self.rank(), &self.job.settings);
+        if (settings.interrupted)() {
+            return Some(Cause::Interrupted { rank });
+        }
+        let after = settings.timeout;
+        (waited >= after).then(|| Cause::Timeout { rank, after, awaited: watch.awaited() })
+    }
+
+    fn warn(&self, watch: &dyn Watch, waited: Duration) {
+        let Site { call, sequence } = watch.site();
+        let number = sequence.map(|number| format!(" #{number}")).unwrap_or_default();
+        let (team, awaited) = (self.name(), watch.awaited());
+        let awaited = RankList(&awaited);
+        log::line(
+            self.job.rank,
+            format_args!("{call}{number} on team \"{team}\" has waited {waited:.1?} for {awaited}"),
+        );
+    }
+
+    /// Repeats `look`, which watches this rank's windows or pipes, until it finds something.
+    /// `peer` is the one rank that can bring that about, if there is only one.
+    #[inline(always)]
+    pub fn wait_at_home<R>(
+        &self,
+        call: &'static str,
+        peer: Option<usize>,
+        look: impl FnMut() -> Option<R>,
+    ) -> Result<R, Halted> {
+        self.wait_for(|| AtHome { group: self, call, peer }, look)
+    }
+
+    /// Tries `look` once, and fails if a rank has died or `peer` has left.
+    #[inline]
+    pub fn test_at_home<R>(
+        &self,
+        call: &'static str,
+        peer: Option<usize>,
+        mut look: impl FnMut() -> Option<R>,
+    ) -> Result<Option<R>, Halted> {
+        if let Some(found) = look() {
+            return Ok(Some(found));
+        }
+        match (AtHome { group: self, call, peer }).obstacle() {
+            Some(cause) if peer.is_some() || matches!(cause, Cause::Died { .. }) => {
+                look().map(Some).ok_or_else(|| self.fail(call.into(), cause))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Waits on a helper thread, with no deadline, until `is_done` or the team fails.
+    pub fn idle_at_home(&self, mut is_done: impl FnMut() -> bool) {
+        let mut is_over = || self.check().is_err() || is_done();
+        while !is_over() && !self.doorbell(self.rank()).sleep(NAP, &mut is_over) {}
+    }
+}
+
+/// Time spent waiting, less any time for which this process was stopped.
+pub struct Clock {
+    last: Instant,
+    waited: Duration,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { last: Instant::now(), waited: Duration::ZERO }
+    }
+
+    fn tick(&mut self) -> Duration {
+        let now = Instant::now();
+        let step = (now - std::mem::replace(&mut self.last, now)).min(20 * NAP);
+        self.waited += step;
+        step
+    }
+}
+
+struct AtHome<'a> {
+    group: &'a Group,
+    call: &'static str,
+    peer: Option<usize>,
+}
+
+impl Watch for AtHome<'_> {
+    fn site(&self) -> Site {
+        self.call.into()
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        self.group.doorbell(self.group.rank())
+    }
+
+    fn awaited(&self) -> Vec<usize> {
+        self.peer.into_iter().collect()
+    }
+
+    /// With no one peer to watch, any death is fatal, but a leaving only if nobody else remains.
+    fn obstacle(&self) -> Option<Cause> {
+        let group = self.group;
+        if let Some(peer) = self.peer {
+            return group.absence(peer, Member::LEFT);
+        }
+        let mut left = Vec::new();
+        for peer in (0..group.size()).filter(|&peer| peer != group.rank()) {
+            match group.absence(peer, Member::LEFT) {
+                Some(Cause::Left { .. }) => left.push(peer),
+                Some(death) => return Some(death),
+                None => {}
+            }
+        }
+        (!left.is_empty() && left.len() + 1 == group.size()).then_some(Cause::Left { ranks: left })
+    }
+}

@@ -1,0 +1,269 @@
+//! A collective's arguments, checked once for every backend.
+
+use std::ops::Range;
+
+use symcoll_core::steps::{Buffers, Extents};
+use symcoll_core::{CallKind, DType, Error, Op, Result, Signature};
+
+/// A collective, with every argument but its buffers. Counts are in elements, one for each rank.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "each is described at the method of `Team` with its name")]
+pub enum Collective<'a> {
+    Barrier,
+    Allreduce(Op),
+    Broadcast { root: usize },
+    Alltoall,
+    Alltoallv { send: &'a [usize], receive: &'a [usize] },
+    Allgather,
+    Allgatherv(&'a [usize]),
+    ReduceScatter(Op),
+    ReduceScatterv(Op, &'a [usize]),
+    Reduce { op: Op, root: usize },
+    Gather { root: usize },
+    Scatter { root: usize },
+    Scan(Op),
+}
+
+impl Collective<'_> {
+    /// Which collective this is.
+    #[inline]
+    pub fn kind(&self) -> CallKind {
+        match self {
+            Self::Barrier => CallKind::Barrier,
+            Self::Allreduce(_) => CallKind::Allreduce,
+            Self::Broadcast { .. } => CallKind::Broadcast,
+            Self::Alltoall => CallKind::Alltoall,
+            Self::Alltoallv { .. } => CallKind::Alltoallv,
+            Self::Allgather => CallKind::Allgather,
+            Self::Allgatherv(_) => CallKind::Allgatherv,
+            Self::ReduceScatter(_) => CallKind::ReduceScatter,
+            Self::ReduceScatterv(..) => CallKind::ReduceScatterv,
+            Self::Reduce { .. } => CallKind::Reduce,
+            Self::Gather { .. } => CallKind::Gather,
+            Self::Scatter { .. } => CallKind::Scatter,
+            Self::Scan(_) => CallKind::Scan,
+        }
+    }
+
+    /// Its operator, if it reduces.
+    #[inline]
+    pub fn op(&self) -> Option<Op> {
+        match *self {
+            Self::Allreduce(op)
+            | Self::ReduceScatter(op)
+            | Self::ReduceScatterv(op, _)
+            | Self::Reduce { op, .. }
+            | Self::Scan(op) => Some(op),
+            _ => None,
+        }
+    }
+
+    /// Its root, if it has one.
+    #[inline]
+    pub fn root(&self) -> Option<usize> {
+        match *self {
+            Self::Broadcast { root }
+            | Self::Reduce { root, .. }
+            | Self::Gather { root }
+            | Self::Scatter { root } => Some(root),
+            _ => None,
+        }
+    }
+}
+
+/// The sizes of the caller's buffers, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Lengths {
+    /// Of the input and of the output.
+    Apart(usize, usize),
+    /// Of the one buffer that serves as both.
+    InPlace(usize),
+}
+
+impl From<&Buffers<'_>> for Lengths {
+    #[inline]
+    fn from(buffers: &Buffers) -> Self {
+        match buffers {
+            Buffers::Apart(input, output) => Self::Apart(input.len(), output.len()),
+            Buffers::InPlace(buffer) => Self::InPlace(buffer.len()),
+        }
+    }
+}
+
+/// A collective whose arguments are right for one rank.
+#[derive(Clone, Debug)]
+pub struct Call<'a> {
+    /// What to do.
+    pub collective: Collective<'a>,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// What the other ranks must be doing too.
+    pub signature: Signature,
+    /// The bytes that this rank reads and writes.
+    pub extents: Extents,
+    /// Whether the input and the output are one buffer.
+    pub in_place: bool,
+    /// Bytes in the buffer, or in one rank's block of it. For uneven blocks, their mean.
+    pub bytes: usize,
+}
+
+/// What a collective needs of one rank's buffers, in elements. `None` is a buffer that it ignores.
+struct Needs {
+    count: usize,
+    input: Option<usize>,
+    output: Option<usize>,
+    /// In place, where the shorter of the two starts within the longer.
+    inner: usize,
+}
+
+impl<'a> Call<'a> {
+    /// Checks the arguments of `rank`, in a team of `size`.
+    #[inline(always)]
+    pub fn new(
+        collective: Collective<'a>,
+        dtype: DType,
+        lengths: Lengths,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
+        let kind = collective.kind();
+        let mut signature = Signature::new(kind);
+        if let Some(op) = collective.op() {
+            op.check(dtype)?;
+            signature = signature.op(op);
+        }
+        if let Some(root) = collective.root() {
+            if root >= size {
+                return Err(Error::invalid(format_args!(
+                    "{kind}: there is no root {root} in a team of {size}"
+                )));
+            }
+            signature = signature.root(root);
+        }
+        if let Collective::Allgatherv(counts) | Collective::ReduceScatterv(_, counts) = collective {
+            signature = signature.list(counts);
+        }
+        let needs = Needs::of(collective, dtype, lengths, rank, size)?;
+        if kind != CallKind::Barrier {
+            signature = signature.dtype(dtype).count(needs.count);
+        }
+        let shift = dtype.size().trailing_zeros();
+        let is_uneven = matches!(kind, CallKind::Allgatherv | CallKind::ReduceScatterv);
+        Ok(Self {
+            collective,
+            dtype,
+            signature,
+            extents: needs.extents(kind, dtype, lengths, size)?,
+            in_place: matches!(lengths, Lengths::InPlace(_)),
+            bytes: if is_uneven { needs.count.div_ceil(size) } else { needs.count } << shift,
+        })
+    }
+}
+
+impl Needs {
+    #[inline(always)]
+    fn of(
+        collective: Collective,
+        dtype: DType,
+        lengths: Lengths,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
+        let kind = collective.kind();
+        let shift = dtype.size().trailing_zeros();
+        let (input, output, in_place) = match lengths {
+            Lengths::Apart(input, output) => (input >> shift, output >> shift, false),
+            Lengths::InPlace(both) => (both >> shift, both >> shift, true),
+        };
+        let is_root = collective.root().is_none_or(|root| root == rank);
+        let block_of = |whole: usize| match whole.is_multiple_of(size) {
+            true => Ok(whole / size),
+            false => Err(Error::invalid(format_args!(
+                "{kind}: {whole} elements do not divide evenly among {size} ranks"
+            ))),
+        };
+        let total = |counts: &[usize]| {
+            let total = counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
+            match total.filter(|total| total.checked_mul(dtype.size()).is_some()) {
+                Some(total) if counts.len() == size => Ok(total),
+                Some(_) => Err(Error::invalid(format_args!(
+                    "{kind}: a team of {size} needs {size} counts, not {}",
+                    counts.len()
+                ))),
+                None => Err(Error::invalid(format_args!("{kind}: the counts overflow"))),
+            }
+        };
+        let needs = |count, input, output, inner| Ok(Self { count, input, output, inner });
+        match collective {
+            Collective::Barrier => needs(0, None, None, 0),
+            Collective::Allreduce(_) | Collective::Scan(_) | Collective::Reduce { .. } => {
+                needs(input, Some(input), is_root.then_some(input), 0)
+            }
+            Collective::Broadcast { .. } => {
+                needs(output, is_root.then_some(output), Some(output), 0)
+            }
+            Collective::Alltoall => needs(block_of(input)?, Some(input), Some(input), 0),
+            Collective::Alltoallv { send, receive } => {
+                if in_place && send != receive {
+                    return Err(Error::invalid(format_args!(
+                        "{kind}: in place, a rank must send and receive the same counts"
+                    )));
+                }
+                needs(0, Some(total(send)?), Some(total(receive)?), 0)
+            }
+            Collective::Allgather | Collective::Gather { .. } => {
+                let block = if in_place && is_root { block_of(output)? } else { input };
+                let whole = is_root.then_some(block.saturating_mul(size));
+                needs(block, Some(block), whole, if is_root { rank * block } else { 0 })
+            }
+            Collective::ReduceScatter(_) | Collective::Scatter { .. } => {
+                let block = if in_place && is_root { block_of(input)? } else { output };
+                let whole = is_root.then_some(block.saturating_mul(size));
+                needs(block, whole, Some(block), if is_root { rank * block } else { 0 })
+            }
+            Collective::Allgatherv(counts) => {
+                let whole = total(counts)?;
+                needs(whole, Some(counts[rank]), Some(whole), counts[..rank].iter().sum())
+            }
+            Collective::ReduceScatterv(_, counts) => {
+                let whole = total(counts)?;
+                needs(whole, Some(whole), Some(counts[rank]), counts[..rank].iter().sum())
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn extents(
+        &self,
+        kind: CallKind,
+        dtype: DType,
+        lengths: Lengths,
+        size: usize,
+    ) -> Result<Extents> {
+        let fit = |name: &str, needed: Option<usize>, bytes: usize| match needed {
+            Some(needed) if needed.checked_mul(dtype.size()) != Some(bytes) => {
+                Err(Error::invalid(format_args!(
+                    "{kind}: the {name} holds {} x {dtype}, but in a team of {size} it must hold {needed}",
+                    bytes as f64 / dtype.size() as f64
+                )))
+            }
+            Some(_) => Ok(0..bytes),
+            None => Ok(0..0),
+        };
+        match lengths {
+            Lengths::Apart(input, output) => Ok(Extents {
+                input: fit("input", self.input, input)?,
+                output: fit("output", self.output, output)?,
+            }),
+            Lengths::InPlace(both) => {
+                let longer = self.input.max(self.output);
+                fit("buffer", longer, both)?;
+                let within = |part: Option<usize>| -> Range<usize> {
+                    let start = if part == longer { 0 } else { self.inner };
+                    start * dtype.size()..(start + part.unwrap_or(0)) * dtype.size()
+                };
+                Ok(Extents { input: within(self.input), output: within(self.output) })
+            }
+        }
+    }
+}

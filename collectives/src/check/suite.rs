@@ -1,0 +1,115 @@
+//! The calls and sequences that make up a full check.
+
+use symcoll_core::steps::{RING_DEPTH, SLOTS};
+use symcoll_core::{Algorithm, CallKind};
+
+use super::scenario::DTYPE;
+use super::{Memory, Scenario};
+
+/// Above this many ranks, work grows with the square of the team, so fewer variants are checked.
+const LARGE: usize = 64;
+
+const COLLECTIVES: [CallKind; 12] = {
+    use CallKind::*;
+    [
+        Allreduce,
+        Broadcast,
+        Alltoall,
+        Alltoallv,
+        Allgather,
+        Allgatherv,
+        ReduceScatter,
+        ReduceScatterv,
+        Reduce,
+        Gather,
+        Scatter,
+        Scan,
+    ]
+};
+
+/// One line of a report: sequences to prove, of which the first stands for their cost.
+pub struct Case {
+    /// The collective, or "mixed".
+    pub name: String,
+    /// The algorithm, if the case is about one.
+    pub algorithm: Option<Algorithm>,
+    /// The sequences of calls.
+    pub sequences: Vec<Vec<Scenario>>,
+}
+
+/// Everything to check for a team of `size`.
+pub fn cases(size: usize) -> Vec<Case> {
+    let singles = algorithms().map(|(kind, algorithm)| {
+        let main = main_scenario(kind, algorithm, size);
+        let mut sequences = vec![vec![main]];
+        if size <= LARGE {
+            for count in [0, 1, main.count / 11 + 1, main.count] {
+                sequences.push(vec![Scenario { count, in_place: true, root: size - 1, ..main }]);
+                sequences.push(vec![Scenario { count, memory: Memory::Mixed, root: 0, ..main }]);
+            }
+            sequences.push(vec![main, main]);
+        }
+        Case { name: kind.to_string(), algorithm: Some(algorithm), sequences }
+    });
+    let mixed = Case { name: "mixed".into(), algorithm: None, sequences: mixed(size) };
+    singles.chain([mixed]).collect()
+}
+
+/// Every pair of a collective and an algorithm that it has.
+pub(super) fn algorithms() -> impl Iterator<Item = (CallKind, Algorithm)> {
+    let all = [Algorithm::Direct, Algorithm::OneShot, Algorithm::TwoShot];
+    COLLECTIVES.into_iter().flat_map(move |kind| {
+        let count = if matches!(kind, CallKind::Allreduce | CallKind::Reduce | CallKind::Scan) {
+            3
+        } else {
+            2
+        };
+        all.into_iter().take(count).map(move |algorithm| (kind, algorithm))
+    })
+}
+
+/// A call that ends in a short tile: after every slot has been reused, unless the team is large.
+pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -> Scenario {
+    use CallKind::*;
+    let memory = if algorithm == Algorithm::Direct { Memory::Symmetric } else { Memory::Private };
+    let mut scenario = Scenario {
+        kind,
+        count: 0,
+        root: size / 2,
+        in_place: false,
+        memory,
+        algorithm: Some(algorithm),
+    };
+    let (tile, piece) = scenario.table(size).tile_and_piece();
+    let unit = if matches!(kind, Alltoall | Alltoallv | ReduceScatter | ReduceScatterv | Scatter) {
+        piece
+    } else {
+        tile
+    };
+    let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };
+    scenario.count = whole_tiles * unit / DTYPE.size() + 5;
+    scenario
+}
+
+/// A root that runs a ring ahead, and seeded sequences of all kinds of call.
+fn mixed(size: usize) -> Vec<Vec<Scenario>> {
+    let small = |kind| Scenario { count: 3, ..main_scenario(kind, Algorithm::OneShot, size) };
+    let mut sequences = vec![vec![small(CallKind::Broadcast); 2 * RING_DEPTH + 1]];
+    let mut random = fastrand::Rng::with_seed(size as u64);
+    let choices = Vec::from_iter(algorithms());
+    let (count, length) = if size <= LARGE { (4, 3 * RING_DEPTH) } else { (2, 4) };
+    let mut call = || {
+        let (kind, algorithm) = choices[random.usize(..choices.len())];
+        let main = main_scenario(kind, algorithm, size);
+        Scenario {
+            kind: if random.u8(..16) == 0 { CallKind::Barrier } else { kind },
+            count: main.count >> [0, 2, 3, 12][random.usize(..4)],
+            root: random.usize(..size),
+            in_place: random.bool(),
+            memory: [Memory::Symmetric, Memory::Private, Memory::Mixed][random.usize(..3)],
+            algorithm: Some(algorithm).filter(|_| random.bool()),
+        }
+    };
+    sequences.extend((0..count).map(|_| Vec::from_iter((0..length).map(|_| call()))));
+    sequences
+}

@@ -1,0 +1,180 @@
+//! Every rank has an input of the same size, and they are reduced element by element.
+//!
+//! Each element is reduced by one pass over all inputs in rank order. No algorithm forms partial
+//! sums, which is why they all give the same bits.
+
+use std::ops::Range;
+
+use symcoll_core::steps::Area::{Input, Output};
+use symcoll_core::steps::{Combine, Place, SLOTS, Steps};
+use symcoll_core::{Algorithm, Halted};
+
+use super::pipeline::{self, Slot};
+use super::{direct, others, when};
+use crate::Outcome;
+use crate::blocks::{piece, share_length};
+use crate::select::Plan;
+
+/// A reduction of `bytes` from every rank, whose result goes to `receivers`.
+pub struct Fold {
+    /// [`Combine::Reduce`], or [`Combine::Prefix`] if each rank gets its own running result.
+    pub how: Combine,
+    pub receivers: Range<usize>,
+    pub bytes: usize,
+}
+
+/// Rounds from a two-shot tile's filling to its reduction, and from there to its collection.
+const TO_REDUCE: usize = 1;
+const TO_COLLECT: usize = 3;
+
+impl Fold {
+    #[inline(always)]
+    pub fn run(self, steps: &mut impl Steps, plan: Plan) -> Outcome {
+        if direct::open(steps, plan, &[Input, Output])? {
+            self.direct(steps)
+        } else if plan.two_shot {
+            self.two_shot(steps, plan.tile)
+        } else {
+            self.one_shot(steps, plan.tile)
+        }
+    }
+
+    /// Each rank reduces its share from all the inputs, and writes it to all the outputs.
+    #[inline(always)]
+    fn direct(self, steps: &mut impl Steps) -> Outcome {
+        let size = steps.size();
+        let share = piece(0..self.bytes, share_length(self.bytes, size), steps.rank());
+        let inputs = (0..size).map(|rank| Input.at(rank, share.start));
+        let outputs = self.receivers.map(|rank| Output.at(rank, share.start));
+        steps.combine(self.how, inputs, outputs, share.len());
+        direct::close(steps, 0..size)
+    }
+
+    /// Every rank stages all its input, and each receiver reduces all of it.
+    #[inline(always)]
+    fn one_shot<S: Steps>(self, steps: &mut S, tile_bytes: usize) -> Outcome {
+        let (me, size) = (steps.rank(), steps.size());
+        let (senders, readers) = match self.how {
+            Combine::Prefix => (0..me + 1, me + 1..size),
+            _ => (when(self.receivers.contains(&me), 0..size), self.receivers),
+        };
+        pipeline::run(
+            steps,
+            (pipeline::tiles(self.bytes, tile_bytes), tile_bytes),
+            readers,
+            |steps, slot| {
+                let part = piece(0..self.bytes, tile_bytes, slot.tile);
+                steps.copy(Input.at(me, part.start), slot.at(me, 0), part.len());
+            },
+            |steps, slot| {
+                if !senders.is_empty() {
+                    let part = piece(0..self.bytes, tile_bytes, slot.tile);
+                    steps.wait(senders.clone(), slot.filled())?;
+                    let inputs = inputs(senders.clone(), me, part.start, |rank| slot.at(rank, 0));
+                    steps.combine(Combine::Reduce, inputs, [Output.at(me, part.start)], part.len());
+                }
+                Ok(())
+            },
+        )
+    }
+
+    /// Every rank stages the shares of each tile that others own. An owner reduces its share back
+    /// into staging, and receivers collect the shares. Work per rank does not grow with the team.
+    ///
+    /// The signal of round `t` says that tiles are filled up to `t`, reduced up to `t - 2`, and
+    /// collected up to `t - 4`.
+    fn two_shot(self, steps: &mut impl Steps, tile_bytes: usize) -> Outcome {
+        const _: () = assert!(TO_COLLECT + 1 < SLOTS);
+        let tiles = pipeline::tiles(self.bytes, tile_bytes);
+        let size = steps.size();
+        for round in 0..tiles + TO_COLLECT {
+            let tile = |lag: usize| {
+                let index = round.checked_sub(lag).filter(|&index| index < tiles)?;
+                let whole = piece(0..self.bytes, tile_bytes, index);
+                let share = share_length(whole.len(), size);
+                Some(Tile { slot: Slot::new(index, tile_bytes), whole, share })
+            };
+            if let Some(tile) = tile(0) {
+                tile.slot.claim(steps, 0..size, TO_COLLECT + 1)?;
+                tile.fill(steps);
+            }
+            if tile(0).or(tile(TO_REDUCE + 1)).is_some() {
+                steps.signal(pipeline::round(round));
+            }
+            if let Some(tile) = tile(TO_REDUCE) {
+                self.reduce(steps, &tile)?;
+            }
+            if let Some(tile) = tile(TO_COLLECT).filter(|_| self.receivers.contains(&steps.rank()))
+            {
+                self.collect(steps, &tile)?;
+            }
+        }
+        Ok(Algorithm::TwoShot)
+    }
+
+    fn reduce(&self, steps: &mut impl Steps, tile: &Tile) -> Result<(), Halted> {
+        let (me, size) = (steps.rank(), steps.size());
+        let share = tile.share(me);
+        let output = Output.at(me, share.start);
+        steps.wait(0..size, tile.slot.filled())?;
+        let inputs = inputs(0..size, me, share.start, |rank| tile.staged(rank, me));
+        if self.how == Combine::Prefix {
+            let targets =
+                (0..size).map(|rank| if rank == me { output } else { tile.staged(rank, me) });
+            steps.combine(self.how, inputs, targets, share.len());
+        } else {
+            let targets =
+                [Some(tile.staged(me, me)), self.receivers.contains(&me).then_some(output)];
+            steps.combine(self.how, inputs, targets.into_iter().flatten(), share.len());
+        }
+        Ok(())
+    }
+
+    fn collect(&self, steps: &mut impl Steps, tile: &Tile) -> Result<(), Halted> {
+        let me = steps.rank();
+        let reduced = pipeline::round(tile.slot.tile + TO_REDUCE + 1);
+        steps.each_arrival(0..steps.size(), reduced, |steps, owner| {
+            let holder = if self.how == Combine::Prefix { me } else { owner };
+            let share = tile.share(owner);
+            steps.copy(tile.staged(holder, owner), Output.at(me, share.start), share.len());
+        })
+    }
+}
+
+/// One tile of a two-shot reduction, cut into one share for each rank.
+struct Tile {
+    slot: Slot,
+    whole: Range<usize>,
+    share: usize,
+}
+
+impl Tile {
+    /// The bytes of the buffer that `owner` reduces.
+    fn share(&self, owner: usize) -> Range<usize> {
+        piece(self.whole.clone(), self.share, owner)
+    }
+
+    /// Where `holder` stages the share of `owner`.
+    fn staged(&self, holder: usize, owner: usize) -> Place {
+        self.slot.at(holder, self.share(owner).start - self.whole.start)
+    }
+
+    fn fill(&self, steps: &mut impl Steps) {
+        let me = steps.rank();
+        for owner in others(me, steps.size()) {
+            let share = self.share(owner);
+            steps.copy(Input.at(me, share.start), self.staged(me, owner), share.len());
+        }
+    }
+}
+
+/// The inputs of `ranks` in order: this rank's own at `offset`, and the others' where `staged`.
+#[inline(always)]
+pub fn inputs(
+    ranks: Range<usize>,
+    me: usize,
+    offset: usize,
+    staged: impl Fn(usize) -> Place,
+) -> impl Iterator<Item = Place> {
+    ranks.map(move |rank| if rank == me { Input.at(me, offset) } else { staged(rank) })
+}

@@ -1,0 +1,27 @@
+//! The ways of moving data that the collectives share.
+
+pub mod deal;
+pub mod direct;
+pub mod fold;
+pub mod pipeline;
+pub mod spread;
+
+use std::ops::Range;
+
+/// The set that holds only `rank`.
+#[inline(always)]
+pub fn only(rank: usize) -> Range<usize> {
+    rank..rank + 1
+}
+
+/// `ranks` if `condition` holds, and otherwise nobody.
+#[inline(always)]
+pub fn when(condition: bool, ranks: Range<usize>) -> Range<usize> {
+    if condition { ranks } else { 0..0 }
+}
+
+/// The other ranks, starting after `rank`, so that not all turn to the same peer at once.
+#[inline(always)]
+pub fn others(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    (rank + 1..size).chain(0..rank)
+}

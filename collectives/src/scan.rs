@@ -1,0 +1,12 @@
+//! Each rank gets the reduction of the inputs up to and including its own.
+
+use symcoll_core::steps::{Combine, Steps};
+
+use crate::Outcome;
+use crate::pattern::fold::Fold;
+use crate::select::Plan;
+
+#[inline(always)]
+pub fn run(steps: &mut impl Steps, plan: Plan, bytes: usize) -> Outcome {
+    Fold { how: Combine::Prefix, receivers: 0..steps.size(), bytes }.run(steps, plan)
+}

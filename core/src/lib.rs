@@ -1,0 +1,30 @@
+//! What every part of symcoll shares: element types, operators, errors, settings, start-up, and
+//! the traits that a backend implements. Programs use the `symcoll` crate instead.
+
+#![forbid(unsafe_code)]
+
+mod element;
+mod error;
+mod one_sided;
+mod op;
+mod pipes;
+mod scalar;
+mod settings;
+mod signature;
+
+pub mod arena;
+pub mod limits;
+pub mod log;
+pub mod reference;
+pub mod rendezvous;
+pub mod steps;
+
+pub use element::{DType, Element, F8E4M3, F8E5M2, Minifloat};
+pub use error::{Cause, Error, Failure, Halted, RankList, Result};
+pub use half::{bf16, f16};
+pub use one_sided::{Cmp, Condition, OneSided, Operand, Remote, Scope, Signal, Update};
+pub use op::{Op, OpKind};
+pub use pipes::{Loan, Pipes};
+pub use scalar::{Atomic, Bitwise, Scalar};
+pub use settings::{Algorithm, Settings, Simd, parse_duration, parse_size};
+pub use signature::{CallKind, Signature};

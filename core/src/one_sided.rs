@@ -1,0 +1,194 @@
+//! The lower layer as a backend provides it.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use crate::{Atomic, Result, Scalar};
+
+/// How a wait or test compares an element (on the left) with its operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cmp {
+    /// `==`
+    Eq,
+    /// `!=`
+    Ne,
+    /// `>`
+    Gt,
+    /// `>=`
+    Ge,
+    /// `<`
+    Lt,
+    /// `<=`
+    Le,
+}
+
+impl Cmp {
+    /// Whether the comparison is true.
+    #[inline]
+    pub fn holds<T: PartialOrd>(self, element: T, operand: T) -> bool {
+        match self {
+            Self::Eq => element == operand,
+            Self::Ne => element != operand,
+            Self::Gt => element > operand,
+            Self::Ge => element >= operand,
+            Self::Lt => element < operand,
+            Self::Le => element <= operand,
+        }
+    }
+}
+
+/// What elements are compared with. A value or a slice converts into it.
+#[derive(Clone, Copy, Debug)]
+pub enum Operand<'a, T> {
+    /// One value for all elements.
+    Scalar(T),
+    /// One value for each element.
+    Vector(&'a [T]),
+}
+
+impl<T: Scalar> From<T> for Operand<'_, T> {
+    fn from(value: T) -> Self {
+        Self::Scalar(value)
+    }
+}
+
+impl<'a, T: Scalar> From<&'a [T]> for Operand<'a, T> {
+    fn from(values: &'a [T]) -> Self {
+        Self::Vector(values)
+    }
+}
+
+impl<'a, T: Scalar, const N: usize> From<&'a [T; N]> for Operand<'a, T> {
+    fn from(values: &'a [T; N]) -> Self {
+        Self::Vector(values)
+    }
+}
+
+/// A comparison over a run of this rank's elements. Positions count from the start of the run.
+#[derive(Clone, Debug)]
+pub struct Condition<'a, T> {
+    /// The elements, as indices into the allocation.
+    pub elements: Range<usize>,
+    /// Empty, or one entry for each element: true leaves it out.
+    pub excluded: &'a [bool],
+    /// The comparison.
+    pub cmp: Cmp,
+    /// Its right side.
+    pub operand: Operand<'a, T>,
+}
+
+impl<T: Scalar> Condition<'_, T> {
+    /// The positions that take part, from `first` to the end and then from the start.
+    #[inline]
+    pub fn positions(&self, first: usize) -> impl Iterator<Item = usize> {
+        let rotated = (first..self.elements.len()).chain(0..first);
+        rotated.filter(|&position| self.excluded.get(position) != Some(&true))
+    }
+
+    /// Whether `value` satisfies the element at `position`.
+    #[inline]
+    pub fn holds(&self, position: usize, value: T) -> bool {
+        match self.operand {
+            Operand::Scalar(operand) => self.cmp.holds(value, operand),
+            Operand::Vector(operands) => self.cmp.holds(value, operands[position]),
+        }
+    }
+}
+
+/// How a signal changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal<T = u64> {
+    /// Replaces the value.
+    Set(T),
+    /// Adds to the value, and wraps.
+    Add(T),
+}
+
+/// The threads among which an atomic operation must be atomic. On the CPU, all act as `System`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    /// One thread.
+    WorkItem,
+    /// A wavefront or warp.
+    SubGroup,
+    /// A work-group or thread block.
+    WorkGroup,
+    /// One device.
+    Device,
+    /// Every rank.
+    #[default]
+    System,
+}
+
+/// An atomic operation that yields the element's earlier value.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "each is named for its operation")]
+pub enum Update<T> {
+    Load,
+    /// This one yields the value stored.
+    Store(T),
+    Exchange(T),
+    CompareExchange {
+        expected: T,
+        new: T,
+    },
+    Add(T),
+    Min(T),
+    Max(T),
+    And(T),
+    Or(T),
+    Xor(T),
+}
+
+/// A position in one member's copy of an allocation.
+#[derive(Debug)]
+pub struct Remote<'a, M> {
+    /// The allocation.
+    pub memory: &'a M,
+    /// Whose copy.
+    pub rank: usize,
+    /// Bytes from its start.
+    pub offset: usize,
+}
+
+/// One rank's one-sided access to the memory of a team.
+///
+/// The caller has checked ranks and bounds, so a backend may panic on a bad one. Writes need not
+/// be complete on return, only ordered as `fence` and `quiet` promise, and the source reusable.
+pub trait OneSided {
+    /// A symmetric allocation.
+    type Memory;
+
+    /// Copies `source` to a member.
+    fn put(&self, target: Remote<Self::Memory>, source: &[u8]) -> Result<()>;
+
+    /// Copies from a member into `target`.
+    fn get(&self, target: &mut [u8], source: Remote<Self::Memory>) -> Result<()>;
+
+    /// Changes a signal, after this thread's earlier puts to the same member.
+    fn signal<T: Atomic>(&self, target: Remote<Self::Memory>, signal: Signal<T>) -> Result<()>;
+
+    /// Applies an atomic operation.
+    fn update<T: Atomic>(
+        &self,
+        target: Remote<Self::Memory>,
+        update: Update<T>,
+        order: Ordering,
+        scope: Scope,
+    ) -> Result<T>;
+
+    /// Reads one of this rank's elements, along with what was put before it.
+    fn observe<T: Scalar>(&self, memory: &Self::Memory, index: usize) -> T;
+
+    /// Repeats `look` until it finds something, waking whenever this rank's memory changes.
+    fn wait<R>(&self, call: &'static str, look: impl FnMut() -> Option<R>) -> Result<R>;
+
+    /// Tries `look` once. It fails if a member has died, so that a polling loop cannot hang.
+    fn test<R>(&self, call: &'static str, look: impl FnMut() -> Option<R>) -> Result<Option<R>>;
+
+    /// Orders earlier writes before later ones, for each member.
+    fn fence(&self) -> Result<()>;
+
+    /// Completes earlier writes.
+    fn quiet(&self) -> Result<()>;
+}

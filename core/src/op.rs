@@ -1,0 +1,75 @@
+//! Reduction operators.
+
+use crate::{DType, Error, Result};
+
+/// How a reduction combines the ranks' elements: always in rank order, so the bits never vary.
+///
+/// Floats narrower than `f32` accumulate in `f32` and round once. Integers wrap.
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumDiscriminants)]
+#[strum_discriminants(name(OpKind), repr(u8), strum(serialize_all = "lowercase"))]
+#[strum_discriminants(doc = "An [`Op`] without its factor.")]
+#[strum_discriminants(derive(
+    strum::Display,
+    strum::EnumString,
+    strum::FromRepr,
+    strum::VariantArray
+))]
+pub enum Op {
+    /// The sum.
+    Sum,
+    /// The product.
+    Prod,
+    /// The least element. NaN propagates, and -0 is below +0.
+    Min,
+    /// The greatest element. NaN propagates, and +0 is above -0.
+    Max,
+    /// The sum, divided once by the number of ranks. Integers truncate.
+    Avg,
+    /// The sum after each input is multiplied by a factor, which is the same on all ranks.
+    ScaledSum(f64),
+    /// Bitwise and, for integers.
+    And,
+    /// Bitwise or, for integers.
+    Or,
+    /// Bitwise exclusive or, for integers.
+    Xor,
+}
+
+impl Op {
+    /// The factor of a scaled sum, and 1 for the other operators.
+    #[inline]
+    pub fn factor(self) -> f64 {
+        if let Self::ScaledSum(factor) = self { factor } else { 1.0 }
+    }
+
+    /// Refuses a type on which this operator has no meaning.
+    #[inline]
+    pub fn check(self, dtype: DType) -> Result<()> {
+        match self {
+            Self::And | Self::Or | Self::Xor if !dtype.is_integer() => Err(Error::invalid(
+                format_args!("{} needs integers, not {dtype}", OpKind::from(self)),
+            )),
+            Self::ScaledSum(factor) if dtype.is_integer() && factor as i64 as f64 != factor => {
+                Err(Error::invalid(format_args!("{dtype} cannot be scaled by {factor}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl OpKind {
+    /// The operator of this kind. Only a scaled sum uses `factor`.
+    pub fn with_factor(self, factor: f64) -> Op {
+        match self {
+            Self::Sum => Op::Sum,
+            Self::Prod => Op::Prod,
+            Self::Min => Op::Min,
+            Self::Max => Op::Max,
+            Self::Avg => Op::Avg,
+            Self::ScaledSum => Op::ScaledSum(factor),
+            Self::And => Op::And,
+            Self::Or => Op::Or,
+            Self::Xor => Op::Xor,
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The settings, and how they are read from the environment.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use strum::VariantNames;
+
+use crate::{Error, Result, log};
+
+/// The ways in which a collective moves data.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::EnumString,
+    strum::Display,
+    strum::VariantNames,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Algorithm {
+    /// Ranks read and write each other's symmetric buffers, with no staging.
+    Direct,
+    /// Senders stage their data, and each receiver takes all that it needs.
+    OneShot,
+    /// Senders stage their data, each rank reduces a share, and receivers collect the shares.
+    TwoShot,
+}
+
+/// The vector instructions that the kernels use.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    strum::EnumString,
+    strum::Display,
+    strum::VariantNames,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum Simd {
+    /// What every processor of the architecture has: SSE2 or NEON.
+    Baseline,
+    /// AVX2 and F16C.
+    Avx2,
+    /// AVX-512, as on Ice Lake, Zen 4 and later.
+    Avx512,
+}
+
+/// One rank's settings. Each field but the last has an environment variable.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// `SYMCOLL_TIMEOUT`: how long start-up or one wait may take.
+    pub timeout: Duration,
+    /// `SYMCOLL_WARN_AFTER`: how long a wait lasts before it is logged.
+    pub warn_after: Duration,
+    /// `SYMCOLL_LOG`: how much is written to standard error.
+    pub log: log::Level,
+    /// `SYMCOLL_ALGORITHM`: the algorithm to use wherever it applies.
+    pub algorithm: Option<Algorithm>,
+    /// `SYMCOLL_SIMD`: the widest instructions that the kernels may use.
+    pub simd: Simd,
+    /// `SYMCOLL_THREADS`: threads for a large copy or reduction, instead of the rank's own cores.
+    pub threads: Option<usize>,
+    /// `SYMCOLL_MEMORY_LIMIT`: the most symmetric memory that this rank may hold, in bytes.
+    pub memory_limit: Option<usize>,
+    /// `SYMCOLL_FIRST_CALL`: the number of each team's first collective. It tests wrap-around.
+    pub first_call: u64,
+    /// Polled about every 10 ms by a long wait, which fails the team if this returns true.
+    pub interrupted: fn() -> bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(600),
+            warn_after: Duration::from_secs(30),
+            log: log::Level::Warn,
+            algorithm: None,
+            simd: Simd::Avx512,
+            threads: None,
+            memory_limit: None,
+            first_call: 1,
+            interrupted: || false,
+        }
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by this process's environment.
+    pub fn from_env() -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in std::env::vars_os() {
+            settings.set(&name.to_string_lossy(), &value.to_string_lossy())?;
+        }
+        Ok(settings)
+    }
+
+    /// Applies one environment variable. A blank value, or a name that is no setting, does nothing.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let text = value.trim().to_lowercase();
+        if text.is_empty() {
+            return Ok(());
+        }
+        let unless = |word: &str| Some(text.as_str()).filter(|text| *text != word);
+        let mut apply = || {
+            match name {
+                "SYMCOLL_TIMEOUT" => self.timeout = parse_duration(&text)?,
+                "SYMCOLL_WARN_AFTER" => self.warn_after = parse_duration(&text)?,
+                "SYMCOLL_LOG" => self.log = choice(&text)?,
+                "SYMCOLL_ALGORITHM" => self.algorithm = unless("auto").map(choice).transpose()?,
+                "SYMCOLL_SIMD" => self.simd = choice(&text.replace(['-', '_'], ""))?,
+                "SYMCOLL_THREADS" => {
+                    self.threads = unless("auto").map(|text| number(text, 1024)).transpose()?;
+                }
+                "SYMCOLL_MEMORY_LIMIT" => {
+                    self.memory_limit = unless("none").map(parse_size).transpose()?;
+                }
+                "SYMCOLL_FIRST_CALL" => self.first_call = number(&text, 1 << 62)? as u64,
+                _ => {}
+            }
+            Ok(())
+        };
+        apply().map_err(|problem: String| Error::Setting(format!("{name}={value:?}: {problem}")))
+    }
+}
+
+/// Reads a size such as `4096`, `64M` or `1.5 GiB`. Every unit is a power of 1024.
+pub fn parse_size(text: &str) -> Result<usize, String> {
+    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
+    let size = size.ok().and_then(|size| usize::try_from(size).ok());
+    size.ok_or_else(|| "expected a size such as 4096, 64K, 64M or 1GiB".into())
+}
+
+/// Reads a positive duration such as `90`, `500ms` or `1h 30min`. A bare number counts seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_lowercase();
+    let duration = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "expected a positive duration such as 90, 500ms, 30s or 10min".into())
+}
+
+fn number(text: &str, most: usize) -> Result<usize, String> {
+    let number = text.parse().ok().filter(|number| (1..=most).contains(number));
+    number.ok_or_else(|| format!("expected a whole number from 1 to {most}"))
+}
+
+fn choice<T: FromStr + VariantNames>(text: &str) -> Result<T, String> {
+    let choice = text.replace(['_', ' '], "-").parse();
+    choice.map_err(|_| format!("expected one of {}", T::VARIANTS.join(", ")))
+}

@@ -1,0 +1,129 @@
+//! What ranks must agree on in a collective call.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use siphasher::sip::SipHasher13;
+
+use crate::{DType, Op, OpKind};
+
+/// The calls that all members of a team make together.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
+#[repr(u8)]
+#[expect(missing_docs, reason = "each is named for its call")]
+pub enum CallKind {
+    Barrier,
+    Allreduce,
+    Broadcast,
+    Alltoall,
+    Alltoallv,
+    Allgather,
+    Allgatherv,
+    ReduceScatter,
+    ReduceScatterv,
+    Reduce,
+    Gather,
+    Scatter,
+    Scan,
+    Buffer,
+    Window,
+    Split,
+    /// A call refused for its arguments. It keeps its place, or peers would pair with the next one.
+    #[strum(serialize = "a call with invalid arguments")]
+    Refused,
+}
+
+/// A call's kind, type, operator, root and count, packed so that comparing takes three words.
+///
+/// The first word has a byte each for kind, type and operator, a flag for uneven counts, and the
+/// root in its upper half; zero means "none". Then come the count, and the factor or a digest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature(pub [u64; 3]);
+
+impl Signature {
+    const DTYPE: u32 = 8;
+    const OP: u32 = 16;
+    const UNEVEN: u32 = 24;
+    const ROOT: u32 = 32;
+
+    /// A call with no arguments yet.
+    #[inline]
+    pub fn new(kind: CallKind) -> Self {
+        Self([kind as u64, 0, 0])
+    }
+
+    /// Adds the element type.
+    #[inline]
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.0[0] |= (dtype as u64 + 1) << Self::DTYPE;
+        self
+    }
+
+    /// Adds the number of elements.
+    #[inline]
+    pub fn count(mut self, count: usize) -> Self {
+        self.0[1] = count as u64;
+        self
+    }
+
+    /// Adds the operator.
+    #[inline]
+    pub fn op(mut self, op: Op) -> Self {
+        self.0[0] |= (OpKind::from(op) as u64 + 1) << Self::OP;
+        self.0[2] ^= op.factor().to_bits();
+        self
+    }
+
+    /// Adds the root.
+    #[inline]
+    pub fn root(mut self, root: usize) -> Self {
+        self.0[0] |= (root as u64 + 1) << Self::ROOT;
+        self
+    }
+
+    /// Adds a list that all ranks must pass alike.
+    pub fn list(mut self, list: &[usize]) -> Self {
+        let mut hasher = SipHasher13::new();
+        list.hash(&mut hasher);
+        self.0[0] |= 1 << Self::UNEVEN;
+        self.0[2] ^= hasher.finish();
+        self
+    }
+
+    /// The kind of call.
+    pub fn kind(self) -> CallKind {
+        CallKind::from_repr(self.0[0] as u8).unwrap_or(CallKind::Refused)
+    }
+
+    fn field(self, shift: u32) -> Option<u8> {
+        ((self.0[0] >> shift) as u8).checked_sub(1)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [head, count, detail] = self.0;
+        write!(f, "{}", self.kind())?;
+        match self.field(Self::DTYPE).and_then(DType::from_repr) {
+            Some(dtype) if self.kind() == CallKind::Alltoallv => write!(f, " of {dtype}")?,
+            Some(dtype) => write!(f, " of {count} x {dtype}")?,
+            None => {}
+        }
+        let op = self.field(Self::OP).and_then(OpKind::from_repr);
+        if let Some(op) = op {
+            write!(f, " {op}")?;
+        }
+        if self.field(Self::UNEVEN).is_some() {
+            write!(f, " with a list that hashes to {detail:x}")?;
+        } else if op == Some(OpKind::ScaledSum) {
+            write!(f, " by {}", f64::from_bits(detail))?;
+        }
+        match (head >> Self::ROOT).checked_sub(1) {
+            Some(root) => write!(f, " with root {root}"),
+            None => Ok(()),
+        }
+    }
+}

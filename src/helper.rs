@@ -1,0 +1,38 @@
+//! A thread that carries an object's work on while its owner computes.
+
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use crate::{Error, Result};
+
+/// Lives inside the `T` that it works on. The thread starts on first use, and ends with the `T`.
+pub(crate) struct Helper<T>(Mutex<Option<Sender<Arc<T>>>>);
+
+impl<T: Send + Sync + 'static> Helper<T> {
+    pub fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    /// Has the thread call `work`, which is the same function each time, on `owner`.
+    pub fn summon(&self, owner: &Arc<T>, work: fn(&Arc<T>)) -> Result<()> {
+        let mut thread = lock(&self.0);
+        if thread.is_none() {
+            let (sender, owners) = mpsc::channel();
+            thread::Builder::new()
+                .name("symcoll-helper".into())
+                .spawn(move || owners.iter().for_each(|owner| work(&owner)))
+                .map_err(|error| {
+                    Error::Exhausted(format!("cannot start 1 more thread: {error}"))
+                })?;
+            *thread = Some(sender);
+        }
+        let sent = thread.as_ref().and_then(|thread| thread.send(Arc::clone(owner)).ok());
+        sent.ok_or_else(|| Error::Invalid("a buffer panicked on the helper thread".into()))
+    }
+}
+
+/// Locks `mutex`, even after a panic: the team has failed by then, and says so itself.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,61 @@
+//! Collective communication on symmetric memory.
+//!
+//! Every rank calls [`init`] and gets a [`Team`], on which it makes collective calls:
+//!
+//! ```
+//! use symcoll::Op;
+//!
+//! let world = symcoll::init()?;
+//! let mut gradients = world.buffer::<f32>(1 << 20)?;
+//! gradients.fill(1.0);
+//! world.allreduce_in_place(&mut gradients, Op::Sum)?;
+//! assert_eq!(gradients[0], world.size() as f32);
+//! # Ok::<(), symcoll::Error>(())
+//! ```
+//!
+//! Collectives take any slice, and are fastest on a [`Buffer`]. Beneath them is a one-sided layer:
+//! a [`Context`] puts to and gets from any rank's [`Window`], on which that rank can wait.
+//!
+//! No call hangs, and none returns a wrong result as a success. When a rank dies, is late or
+//! disagrees, the team fails on every member with an [`Error`] that names it.
+
+#![forbid(unsafe_code)]
+
+#[cfg(not(feature = "cpu"))]
+compile_error!("symcoll needs a backend: enable the `cpu` feature");
+
+mod allocate;
+mod atomic;
+mod background;
+mod buffer;
+mod collectives;
+mod context;
+mod helper;
+mod lock;
+mod messages;
+mod post;
+mod request;
+mod split;
+mod start;
+mod team;
+mod wait_set;
+mod window;
+
+pub use atomic::AtomicRef;
+pub use buffer::Buffer;
+pub use context::Context;
+pub use lock::{Lock, LockGuard};
+pub use request::Request;
+pub use start::{init, init_with, run_threads};
+pub use symcoll_collectives::Collective;
+pub use symcoll_collectives::mailbox::Receipt;
+pub use symcoll_core::log::Level as LogLevel;
+pub use symcoll_core::rendezvous::{Identity, JobId, Launcher};
+pub use symcoll_core::steps::Buffers;
+pub use symcoll_core::{
+    Algorithm, Atomic, Bitwise, Cause, Cmp, DType, Element, Error, F8E4M3, F8E5M2, Failure, Op,
+    Operand, Result, Scalar, Scope, Settings, Signal, Simd, bf16, f16, limits,
+};
+pub use team::Team;
+pub use wait_set::WaitSet;
+pub use window::{Signals, Slot, Window};

@@ -1,0 +1,193 @@
+//! Tagged send and receive.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use symcoll_collectives::mailbox::{Envelope, Mailbox, Ticket};
+
+use crate::post::{Borrowed, Owned, Post};
+use crate::request::Pending;
+use crate::{Context, Element, Error, Receipt, Request, Result};
+
+impl Context {
+    /// Sends `message` to `rank`, which takes it with a receive that has the same tag and type.
+    ///
+    /// Messages between two ranks with one tag arrive in order. This returns once `message` may be
+    /// reused, which for a large one is when `rank` is in a receive or a send of its own. Two
+    /// ranks may therefore both send first.
+    ///
+    /// ```
+    /// # let world = symcoll::init()?;
+    /// world.send(&[7u32, 8], (world.rank() + 1) % world.size(), 0)?;
+    /// let mut message = [0u32; 16];
+    /// let receipt = world.recv(&mut message, None, 0)?;
+    /// assert_eq!(message[..receipt.count], [7, 8]);
+    /// # Ok::<(), symcoll::Error>(())
+    /// ```
+    pub fn send<T: Element>(&self, message: &[T], rank: usize, tag: u64) -> Result<()> {
+        self.admit("send", Some(rank))?;
+        let ticket = self.post.submit(|mailbox| mailbox.send(rank, envelope(message, tag)), None);
+        let borrowed = &mut Borrowed { source: Some((ticket, cast_slice(message))), target: None };
+        self.post.wait("send", ticket, Some(rank), borrowed).map(drop)
+    }
+
+    /// Receives the next message with `tag` from `rank`, or from any rank for `None`.
+    ///
+    /// The message may be shorter than `buffer`. A longer one, or another type, fails the team.
+    pub fn recv<T: Element>(
+        &self,
+        buffer: &mut [T],
+        rank: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Result<Receipt> {
+        let rank = self.admit("recv", rank.into())?;
+        let ticket = self.post.submit(|mailbox| mailbox.receive(rank, envelope(buffer, tag)), None);
+        let borrowed =
+            &mut Borrowed { source: None, target: Some((ticket, cast_slice_mut(buffer))) };
+        self.post.wait("recv", ticket, rank, borrowed)
+    }
+
+    /// [`Self::send`] to rank `to` and [`Self::recv`] from rank `from`, both at once.
+    pub fn sendrecv<T: Element>(
+        &self,
+        message: &[T],
+        to: usize,
+        buffer: &mut [T],
+        from: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Result<Receipt> {
+        self.admit("sendrecv", Some(to))?;
+        let from = self.admit("sendrecv", from.into())?;
+        let incoming =
+            self.post.submit(|mailbox| mailbox.receive(from, envelope(buffer, tag)), None);
+        let outgoing = self.post.submit(|mailbox| mailbox.send(to, envelope(message, tag)), None);
+        let borrowed = &mut Borrowed {
+            source: Some((outgoing, cast_slice(message))),
+            target: Some((incoming, cast_slice_mut(buffer))),
+        };
+        self.post.wait("sendrecv", outgoing, Some(to), borrowed)?;
+        self.post.wait("sendrecv", incoming, from, borrowed)
+    }
+
+    /// [`Self::send`] that returns at once. The request gives `message` back.
+    pub fn start_send<T: Element, B: AsRef<[T]> + Send + 'static>(
+        &self,
+        message: B,
+        rank: usize,
+        tag: u64,
+    ) -> Request<B> {
+        let envelope = envelope(message.as_ref(), tag);
+        let queue = |mailbox: &mut Mailbox| mailbox.send(rank, envelope);
+        self.start_message("send", Some(rank), queue, Outgoing(message, PhantomData), |sent, _| {
+            sent.0
+        })
+    }
+
+    /// [`Self::recv`] that returns at once. The request gives `buffer` back, with the receipt.
+    pub fn start_recv<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &self,
+        mut buffer: B,
+        rank: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Request<(B, Receipt)> {
+        let (rank, room) = (rank.into(), envelope(buffer.as_mut(), tag));
+        let queue = |mailbox: &mut Mailbox| mailbox.receive(rank, room);
+        self.start_message("recv", rank, queue, Incoming(buffer, PhantomData), |filled, receipt| {
+            (filled.0, receipt)
+        })
+    }
+
+    fn start_message<O: Owned, R: 'static>(
+        &self,
+        call: &'static str,
+        peer: Option<usize>,
+        queue: impl FnOnce(&mut Mailbox) -> Ticket,
+        buffer: O,
+        result: fn(O, Receipt) -> R,
+    ) -> Request<R> {
+        let started = self.admit(call, peer).and_then(|_| {
+            let ticket = self.post.submit(queue, Some(Box::new(buffer)));
+            let post = Arc::clone(&self.post);
+            let message = Message { post, call, peer, ticket, is_collected: false, result };
+            self.post.dispatch().map(|()| message)
+        });
+        started.map_or_else(|error| Request::done(Err(error)), Request::pending)
+    }
+
+    #[inline]
+    fn admit(&self, call: &str, peer: Option<usize>) -> Result<Option<usize>> {
+        self.check()?;
+        match (peer, self.size()) {
+            (Some(rank), size) if rank >= size => Err(Error::invalid(format_args!(
+                "{call}: there is no rank {rank} in a team of {size}"
+            ))),
+            _ => Ok(peer),
+        }
+    }
+}
+
+fn envelope<T: Element>(elements: &[T], tag: u64) -> Envelope {
+    Envelope { tag, dtype: T::DTYPE, bytes: size_of_val(elements) }
+}
+
+struct Outgoing<B, T>(B, PhantomData<T>);
+
+impl<T: Element, B: AsRef<[T]> + Send + 'static> Owned for Outgoing<B, T> {
+    fn source(&self) -> Option<&[u8]> {
+        Some(cast_slice(self.0.as_ref()))
+    }
+}
+
+struct Incoming<B, T>(B, PhantomData<T>);
+
+impl<T: Element, B: AsMut<[T]> + Send + 'static> Owned for Incoming<B, T> {
+    fn target(&mut self) -> Option<&mut [u8]> {
+        Some(cast_slice_mut(self.0.as_mut()))
+    }
+}
+
+/// A send or receive whose buffer, an `O`, the post holds.
+struct Message<O, R> {
+    post: Arc<Post>,
+    call: &'static str,
+    peer: Option<usize>,
+    ticket: Ticket,
+    is_collected: bool,
+    result: fn(O, Receipt) -> R,
+}
+
+impl<O: Owned, R> Message<O, R> {
+    fn collect(&mut self, receipt: Receipt) -> Result<R> {
+        self.is_collected = true;
+        let buffer = self
+            .post
+            .collect(self.ticket)
+            .and_then(|buffer| (buffer as Box<dyn Any>).downcast().ok());
+        let buffer =
+            buffer.ok_or_else(|| Error::Invalid("a request has lost its buffer".into()))?;
+        Ok((self.result)(*buffer, receipt))
+    }
+}
+
+impl<O: Owned, R> Pending<R> for Message<O, R> {
+    fn poll(&mut self) -> Option<Result<R>> {
+        let receipt = self.post.poll(self.call, self.ticket, self.peer).transpose()?;
+        Some(receipt.and_then(|receipt| self.collect(receipt)))
+    }
+
+    fn wait(&mut self) -> Result<R> {
+        let receipt =
+            self.post.wait(self.call, self.ticket, self.peer, &mut Borrowed::default())?;
+        self.collect(receipt)
+    }
+}
+
+impl<O, R> Drop for Message<O, R> {
+    fn drop(&mut self) {
+        if !self.is_collected {
+            self.post.orphan(self.ticket);
+        }
+    }
+}

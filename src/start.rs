@@ -1,0 +1,67 @@
+//! Joining a job.
+
+use std::panic::resume_unwind;
+use std::thread;
+
+use symcoll_cpu::Job;
+
+use crate::{Error, Identity, JobId, Launcher, Result, Settings, Team};
+
+/// Meets the other ranks of this job, and returns the team of them all.
+///
+/// It recognises `symcoll run`, torchrun, mpirun and srun. Without a launcher the world has one
+/// rank. Settings come from the environment.
+pub fn init() -> Result<Team> {
+    init_with(&Launcher::identity()?, Settings::from_env()?)
+}
+
+/// [`init`] for a framework that starts its own ranks, and passes them a [`JobId`].
+///
+/// ```
+/// use symcoll::{Identity, JobId, Settings};
+///
+/// let id = JobId::random()?.as_str().to_owned(); // made once, and sent to every rank
+/// let world = symcoll::init_with(&Identity::new(id.into(), 0, 1)?, Settings::from_env()?)?;
+/// assert_eq!(world.size(), 1);
+/// # Ok::<(), symcoll::Error>(())
+/// ```
+pub fn init_with(identity: &Identity, settings: Settings) -> Result<Team> {
+    Job::join(identity, settings).map(Team::new)
+}
+
+/// Runs `rank` on each of `size` new threads, which form a world, and returns their results.
+///
+/// ```
+/// let sums = symcoll::run_threads(3, symcoll::Settings::default(), |world| {
+///     let mut sum = [world.rank() as u32];
+///     world.allreduce_in_place(&mut sum, symcoll::Op::Sum)?;
+///     Ok(sum[0])
+/// })?;
+/// assert_eq!(sums, [3, 3, 3]);
+/// # Ok::<(), symcoll::Error>(())
+/// ```
+pub fn run_threads<R: Send>(
+    size: usize,
+    settings: Settings,
+    rank: impl Fn(Team) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let job = JobId::random()?;
+    let identities = (0..size.max(1)).map(|rank| Identity::new(job.clone(), rank, size));
+    let identities = identities.collect::<Result<Vec<_>>>()?;
+    thread::scope(|scope| {
+        let start = |identity: &Identity| {
+            let (identity, settings, rank) = (identity.clone(), settings.clone(), &rank);
+            thread::Builder::new()
+                .name(format!("rank {}", identity.rank()))
+                .spawn_scoped(scope, move || rank(init_with(&identity, settings)?))
+                .map_err(|error| Error::Exhausted(format!("cannot start {size} threads: {error}")))
+        };
+        let threads = identities.iter().map(start).collect::<Result<Vec<_>>>()?;
+        let outcomes = Vec::from_iter(threads.into_iter().map(|thread| thread.join()));
+        let results: Vec<_> = outcomes
+            .into_iter()
+            .collect::<Result<_, _>>()
+            .unwrap_or_else(|panic| resume_unwind(panic));
+        results.into_iter().collect()
+    })
+}

@@ -1,0 +1,151 @@
+//! A team: ranks that make collective calls together.
+
+use std::cell::{OnceCell, RefCell};
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use symcoll_collectives::select::Table;
+use symcoll_collectives::{Call, Lengths};
+use symcoll_core::steps::{Extents, POSTED, Steps};
+use symcoll_core::{CallKind, Signature, log};
+use symcoll_cpu::Engine;
+
+use crate::background::Background;
+use crate::{Buffers, Collective, Context, DType, Error, Result};
+
+/// One rank's handle on a set of ranks.
+///
+/// Every member makes the same collective calls in the same order. So a team belongs to one thread
+/// at a time, and different teams work at once on different threads. It dereferences to its
+/// [`Context`], which has the one-sided calls and can be shared among threads.
+///
+/// Dropping a team never waits. [`Self::close`] also reports what went wrong unnoticed.
+pub struct Team {
+    pub(crate) context: Context,
+    pub(crate) table: Table,
+    /// Empty while `background` has the engine, for calls that do not block.
+    pub(crate) engine: RefCell<Option<Box<Engine>>>,
+    pub(crate) background: OnceCell<Arc<Background>>,
+}
+
+impl Team {
+    pub(crate) fn new(engine: Engine) -> Self {
+        let group = engine.group();
+        let table = Table::new(group.job().platform, group.size());
+        Self::from_parts(Context::new(Arc::clone(group)), table, Box::new(engine))
+    }
+
+    pub(crate) fn from_parts(context: Context, table: Table, engine: Box<Engine>) -> Self {
+        Self { context, table, engine: RefCell::new(Some(engine)), background: OnceCell::new() }
+    }
+
+    /// Checks the arguments and runs the call, under `signature` if it is part of some other call.
+    #[inline(always)]
+    pub(crate) fn call(
+        &self,
+        collective: Collective,
+        dtype: DType,
+        buffers: Buffers,
+        signature: Option<Signature>,
+    ) -> Result<()> {
+        let call =
+            match Call::new(collective, dtype, Lengths::from(&buffers), self.rank(), self.size()) {
+                Ok(call) => call,
+                Err(error) => return Err(self.refuse(error)),
+            };
+        let (plan, signature) = (self.table.plan(&call), signature.unwrap_or(call.signature));
+        let reduction = collective.op().map(|op| (dtype, op));
+        self.with_engine(
+            #[inline(always)]
+            |engine| {
+                let algorithm = engine
+                    .run(
+                        signature,
+                        reduction,
+                        (buffers, &call.extents),
+                        #[inline(always)]
+                        |steps| symcoll_collectives::run(steps, &call, plan),
+                    )
+                    .map_err(|halted| self.group.error(halted))?;
+                if self.group.job().settings.log >= log::Level::Debug {
+                    let (number, team) = (engine.sequence(), self.name());
+                    log::line(
+                        self.group.job_rank(self.rank()),
+                        format_args!("#{number} on team \"{team}\", {signature}: {algorithm}"),
+                    );
+                }
+                Ok(())
+            },
+        )
+    }
+
+    /// Gives a call with bad arguments its place in the order, so that no peer pairs its own call
+    /// with this rank's next one. If all ranks refuse alike, the team goes on.
+    #[cold]
+    pub(crate) fn refuse(&self, error: Error) -> Error {
+        let posted = self.with_engine(|engine| {
+            let nothing = (Buffers::InPlace(&mut []), &Extents::default());
+            let posted = engine.run(Signature::new(CallKind::Refused), None, nothing, |steps| {
+                steps.signal(POSTED);
+                Ok(())
+            });
+            posted.map_err(|halted| self.group.error(halted))
+        });
+        posted.err().unwrap_or(error)
+    }
+
+    /// Runs `call` after every call that was started before it.
+    #[inline(always)]
+    pub(crate) fn with_engine<R>(&self, call: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
+        let Ok(mut engine) = self.engine.try_borrow_mut() else {
+            return Err(Error::invalid(format_args!("this team is in the middle of another call")));
+        };
+        call(match &mut *engine {
+            Some(engine) => engine,
+            away => away.insert(self.recall_engine()?),
+        })
+    }
+
+    /// Finishes this rank's calls, waits until every member has made them too, and leaves.
+    ///
+    /// A rank that only sent learns here, at the latest, that its peers made different calls.
+    /// Once its world is closed, a rank may exit at any moment without counting as dead.
+    pub fn close(self) -> Result<()> {
+        let settled =
+            self.with_engine(|engine| engine.settle().map_err(|halted| self.group.error(halted)));
+        let outcome = settled.and_then(|()| self.post.finish_sending());
+        if !self.group.is_inherited() {
+            self.group.close();
+        }
+        outcome
+    }
+
+    /// The one-sided side of this team, for another thread.
+    pub fn context(&self) -> Context {
+        self.context.clone()
+    }
+}
+
+impl Deref for Team {
+    type Target = Context;
+
+    #[inline(always)]
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.group.abandon();
+        }
+    }
+}
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "rank {} of {} in team \"{}\"", self.rank(), self.size(), self.name())
+    }
+}
