@@ -12,7 +12,7 @@ use symcoll_core::{CallKind, Signature, log};
 use symcoll_cpu::Engine;
 
 use crate::background::Background;
-use crate::{Buffers, Collective, Context, DType, Error, Result};
+use crate::{Algorithm, Buffers, Collective, Context, DType, Error, Result};
 
 /// One rank's handle on a set of ranks.
 ///
@@ -69,15 +69,18 @@ impl Team {
                     )
                     .map_err(|halted| self.group.error(halted))?;
                 if self.group.job().settings.log >= log::Level::Debug {
-                    let (number, team) = (engine.sequence(), self.name());
-                    log::line(
-                        self.group.job_rank(self.rank()),
-                        format_args!("#{number} on team \"{team}\", {signature}: {algorithm}"),
-                    );
+                    self.log_choice(engine, algorithm);
                 }
                 Ok(())
             },
         )
+    }
+
+    #[cold]
+    fn log_choice(&self, engine: &Engine, algorithm: Algorithm) {
+        let ((number, signature), team) = (engine.latest_call(), self.name());
+        let message = format_args!("#{number} on team \"{team}\", {signature}: {algorithm}");
+        log::line(self.group.job_rank(self.rank()), message);
     }
 
     /// Gives a call with bad arguments its place in the order, so that no peer pairs its own call

@@ -20,11 +20,22 @@ pub fn run(steps: &mut impl Steps, plan: Plan, blocks: &impl Blocks) -> Outcome 
         return direct::close(steps, 0..size);
     }
     let lanes = Lanes::new(plan, blocks.longest());
-    lanes.run(steps, true, blocks, |steps, slot| {
-        let part = piece(own.clone(), lanes.length, slot.tile);
-        steps.wait(0..size, slot.filled())?;
-        let inputs = fold::inputs(0..size, me, part.start, |rank| lanes.at(slot, rank, me));
-        steps.combine(Combine::Reduce, inputs, [Output.at(me, part.start - own.start)], part.len());
-        Ok(())
-    })
+    lanes.run(
+        steps,
+        true,
+        blocks,
+        #[inline(always)]
+        |steps, slot| {
+            let part = piece(own.clone(), lanes.length, slot.tile);
+            steps.wait(0..size, slot.filled())?;
+            let inputs = fold::inputs(0..size, me, part.start, |rank| lanes.at(slot, rank, me));
+            steps.combine(
+                Combine::Reduce,
+                inputs,
+                [Output.at(me, part.start - own.start)],
+                part.len(),
+            );
+            Ok(())
+        },
+    )
 }

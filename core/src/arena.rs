@@ -43,9 +43,9 @@ impl Default for Arena {
 
 impl Arena {
     /// Takes `bytes`, which is not zero, from the lowest segment that has room.
-    pub fn allocate(&mut self, bytes: usize, align: usize) -> Option<Range<usize>> {
+    pub fn allocate(&mut self, bytes: usize) -> Option<Range<usize>> {
         let mut segments = self.segments.iter_mut();
-        let range = segments.find_map(|free| free.allocate_range_aligned(bytes, align).ok())?;
+        let range = segments.find_map(|free| free.allocate_range(bytes).ok())?;
         self.used += range.len();
         Some(range)
     }

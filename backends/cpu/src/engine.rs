@@ -41,9 +41,9 @@ impl Engine {
         &self.group
     }
 
-    /// The number of the latest call.
-    pub fn sequence(&self) -> u64 {
-        self.call
+    /// The number and the signature of the latest call.
+    pub fn latest_call(&self) -> (u64, Signature) {
+        (self.call, self.group.entry(self.group.rank(), self.call).signature())
     }
 
     /// Makes one collective call, whose steps are those that `algorithm` takes.
@@ -105,8 +105,15 @@ impl Group {
     pub(crate) fn compare_calls(&self, agreed: &mut u64, last: u64) -> Result<(), Halted> {
         for call in *agreed + 1..=last {
             let signature = self.entry(self.rank(), call).signature();
-            Stragglers { group: self, call, signature, ranks: 0..self.size(), stage: POSTED }
-                .wait()?;
+            Stragglers {
+                group: self,
+                call,
+                signature,
+                ranks: 0..self.size(),
+                stage: POSTED,
+                peek: 0,
+            }
+            .wait()?;
             *agreed = call;
         }
         Ok(())
@@ -121,6 +128,8 @@ pub(crate) struct Stragglers<'a> {
     pub signature: Signature,
     pub ranks: Range<usize>,
     pub stage: Stage,
+    /// Bytes of each packet to fetch along with its entry.
+    pub peek: usize,
 }
 
 impl Stragglers<'_> {
@@ -129,11 +138,22 @@ impl Stragglers<'_> {
     pub fn wait(&self) -> Result<(), Halted> {
         for rank in self.ranks.clone().filter(|&rank| rank != self.group.rank()) {
             let entry = self.group.entry(rank, self.call);
-            let look = || (entry.stage(self.call) >= self.stage).then_some(());
+            let look = || self.has_arrived(rank).then_some(());
             self.group.wait_for(|| self.clone(), look)?;
             self.compare(rank, entry)?;
         }
         Ok(())
+    }
+
+    /// Fetches the start of the packet too, so that it travels with the signal and not after it.
+    #[inline(always)]
+    pub fn has_arrived(&self, rank: usize) -> bool {
+        let (memory, entry) = (self.group.block.region(rank), self.group.layout.entry(self.call));
+        let stage = memory.get::<Entry>(entry).stage(self.call);
+        for line in (0..self.peek).step_by(64) {
+            memory.prefetch(entry + size_of::<Entry>() + line);
+        }
+        stage >= self.stage
     }
 
     #[inline(always)]

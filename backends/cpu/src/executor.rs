@@ -20,6 +20,9 @@ use crate::{Engine, Group};
 /// How long a failed call waits for peers to stop writing its output, before it shuts them out.
 const GRACE: Duration = Duration::from_millis(20);
 
+/// Bytes of a packet that are polled along with its signal. More would slow its writer down.
+const PEEK: usize = 256;
+
 /// One rank's side of one collective call.
 pub struct Executor<'a> {
     memory: Memory<'a>,
@@ -40,6 +43,7 @@ pub struct Executor<'a> {
 /// What the places of a call refer to.
 struct Memory<'a> {
     group: &'a Group,
+    rank: usize,
     /// The offset of this call's entry in every ring.
     entry: usize,
     input: Region<'a>,
@@ -52,16 +56,22 @@ impl<'a> Memory<'a> {
     fn at(&self, place: Place, bytes: usize) -> Region<'a> {
         let Group { block, layout, .. } = self.group;
         let area = match place.area {
-            Area::Input if place.rank == self.group.rank() => self.input,
-            Area::Output if place.rank == self.group.rank() => self.output,
-            Area::Input => self.offered(place.rank, 0).unwrap_or(Region::readable(&[])),
-            Area::Output => self.offered(place.rank, 2).unwrap_or(Region::readable(&[])),
+            Area::Input if place.rank == self.rank => self.input,
+            Area::Output if place.rank == self.rank => self.output,
+            Area::Input => self.accepted(place.rank, 0),
+            Area::Output => self.accepted(place.rank, 2),
             Area::Packet => {
                 block.region(place.rank).part(self.entry + size_of::<Entry>(), layout.tile)
             }
             Area::Slots => block.region(place.rank).part(layout.slots, SLOTS * layout.tile),
         };
         area.part(place.offset, bytes)
+    }
+
+    /// [`Self::offered`] once that has succeeded.
+    #[inline(never)]
+    fn accepted(&self, rank: usize, word: usize) -> Region<'a> {
+        self.offered(rank, word).unwrap_or(Region::readable(&[]))
     }
 
     /// The buffer that starts at `word` in the offer of `rank`.
@@ -97,7 +107,14 @@ impl<'a> Executor<'a> {
         let footprint = (input.len() + output.len()) * group.size();
         Self {
             streams: footprint > group.job.last_cache,
-            memory: Memory { group, entry: group.layout.entry(*call), input, output, offers },
+            memory: Memory {
+                group,
+                rank: group.rank(),
+                entry: group.layout.entry(*call),
+                input,
+                output,
+                offers,
+            },
             mover,
             pending,
             agreed,
@@ -112,11 +129,11 @@ impl<'a> Executor<'a> {
 
     /// Ends the call. On return no peer will write the output, and a success can be trusted.
     #[inline(always)]
-    pub(crate) fn finish<R>(mut self, outcome: Result<R, Halted>) -> Result<R, Halted> {
+    pub(crate) fn finish<R>(&mut self, outcome: Result<R, Halted>) -> Result<R, Halted> {
         if self.streams {
             finish_streaming();
         }
-        if self.offer != Offer::default() {
+        if self.offer[0] != 0 {
             self.withdraw(outcome.is_ok())?;
         }
         outcome
@@ -154,10 +171,17 @@ impl<'a> Executor<'a> {
         Err(Halted)
     }
 
+    #[inline(never)]
+    fn stream(&mut self, source: Place, target: Place, bytes: usize) {
+        self.combine(Combine::Copy, [source], [target], bytes);
+    }
+
     #[inline(always)]
     fn stragglers(&self, ranks: Range<usize>, stage: Stage) -> Stragglers<'a> {
         let (group, call, signature) = (self.memory.group, self.call, self.signature);
-        Stragglers { group, call, signature, ranks, stage }
+        let has_packets = self.offer[0] == 0 && stage == POSTED + 1;
+        let peek = if has_packets { self.memory.output.len().min(PEEK) } else { 0 };
+        Stragglers { group, call, signature, ranks, stage, peek }
     }
 
     /// Runs a wait. One for all ranks also compares any earlier calls that have not been compared.
@@ -183,7 +207,7 @@ impl<'a> Executor<'a> {
 impl Steps for Executor<'_> {
     #[inline(always)]
     fn rank(&self) -> usize {
-        self.memory.group.rank()
+        self.memory.rank
     }
 
     #[inline(always)]
@@ -242,37 +266,29 @@ impl Steps for Executor<'_> {
         targets: impl IntoIterator<Item = Place>,
         bytes: usize,
     ) {
-        if bytes > 0 {
-            let (memory, streams) = (&self.memory, self.streams);
-            let sources = sources.into_iter().map(
-                #[inline(always)]
-                |place| memory.at(place, bytes),
-            );
-            let targets = targets.into_iter().map(
-                #[inline(always)]
-                |place| {
- let lines = match place.area {
-    Area::Output if streams => Lines::Uncached,
-    Area::Output if place.rank == memory.group.rank() => Lines::Own,
-    _ => Lines::Shared,
- };
- (memory.at(place, bytes), lines)
-},
-            );
-            self.mover.combine(
-                &memory.group.job.muscle,
-                (self.kernel, how),
-                sources,
-                targets,
-                bytes,
-            );
+        if bytes == 0 {
+            return;
         }
+        let memory = &self.memory;
+        let mut pass = self.mover.pass(how, bytes);
+        for place in sources {
+            pass.source(memory.at(place, bytes));
+        }
+        for place in targets {
+            let lines = match place.area {
+                Area::Output if self.streams => Lines::Uncached,
+                Area::Output if place.rank == memory.rank => Lines::Own,
+                _ => Lines::Shared,
+            };
+            pass.target(memory.at(place, bytes), lines);
+        }
+        pass.run(&memory.group.job.muscle, self.kernel);
     }
 
     #[inline(always)]
     fn copy(&mut self, source: Place, target: Place, bytes: usize) {
-        if self.streams {
-            return self.combine(Combine::Copy, [source], [target], bytes);
+        if self.streams && target.area == Area::Output {
+            return self.stream(source, target, bytes);
         }
         let (source, target) = (self.memory.at(source, bytes), self.memory.at(target, bytes));
         if source.start() != target.start() {
@@ -319,14 +335,22 @@ impl Steps for Executor<'_> {
             stage,
             #[inline(always)]
             |this, stragglers| {
-                let (me, call) = (this.rank(), this.call);
+                let me = this.rank();
+                // With one peer, as in every broadcast, there is no order to choose.
+                if ranks.len() <= 1 + usize::from(ranks.contains(&me)) {
+                    stragglers.wait()?;
+                    for rank in ranks.filter(|&rank| rank != me) {
+                        body(this, rank);
+                    }
+                    return Ok(());
+                }
                 this.pending.clear();
                 // Popped from the back, so that each rank starts with its successor.
                 let (before, after) =
                     (ranks.start..me.min(ranks.end), ranks.start.max(me + 1)..ranks.end);
                 this.pending.extend(before.rev().chain(after.rev()));
                 while !this.pending.is_empty() {
-                    let has_arrived = |&rank: &usize| this.memory.entry(rank).stage(call) >= stage;
+                    let has_arrived = |&rank: &usize| stragglers.has_arrived(rank);
                     let look = || this.pending.iter().rposition(has_arrived);
                     let position = this.memory.group.wait_for(|| stragglers.clone(), look)?;
                     let rank = this.pending.swap_remove(position);

@@ -14,9 +14,9 @@ use symcoll_kernels::Processor;
 use crate::control::Layout;
 use crate::host::cores;
 use crate::keeper::{self, Keeper};
+use crate::manners::Manners;
 use crate::memory::{Heap, Mapping, Muscle, Reservation, SharedFile};
 use crate::protocol::Doorbell;
-use crate::waiting::Manners;
 use crate::{Engine, Group};
 
 /// A rank's row in the roster.
@@ -144,7 +144,7 @@ impl Job {
         let threads = settings.threads.unwrap_or((shares[rank] as usize).clamp(1, usable));
         let job = Self {
             muscle: Muscle::new(Processor::detect(settings.simd), threads),
-            manners: Manners::new(platform.crowded),
+            manners: Manners::new(platform.crowded, shares[rank]),
             teams: AtomicUsize::new(0),
             settings,
             platform,

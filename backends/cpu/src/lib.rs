@@ -12,6 +12,7 @@ mod group;
 mod job;
 #[allow(unsafe_code)]
 mod keeper;
+mod manners;
 #[allow(unsafe_code)]
 mod memory;
 mod one_sided;

@@ -1,7 +1,5 @@
 //! Every wait: it spins, then yields, then sleeps, and ends when it cannot or must not go on.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use symcoll_core::{Cause, Halted, RankList, log};
@@ -10,28 +8,10 @@ use crate::control::Member;
 use crate::protocol::Doorbell;
 use crate::{Group, Site};
 
-/// Looks before the first yield: some tens of microseconds.
-const SPINS: u32 = 1000;
 /// How long a wait yields before it sleeps.
 const YIELDING: Duration = Duration::from_millis(1);
 /// The longest sleep, and so the time between checks on the peers.
 const NAP: Duration = Duration::from_millis(10);
-
-/// How this rank's waits treat their core.
-pub struct Manners {
-    spins: u32,
-    created: Instant,
-    /// Until when, in microseconds from `created`, waits sleep instead of yielding.
-    wary_until: AtomicU64,
-}
-
-impl Manners {
-    /// Where ranks outnumber cores, spinning only keeps the awaited rank from running.
-    pub fn new(crowded: bool) -> Self {
-        let spins = if crowded { 0 } else { SPINS };
-        Self { spins, created: Instant::now(), wary_until: AtomicU64::new(0) }
-    }
-}
 
 /// What a wait needs to know once it is slow.
 pub trait Watch {
@@ -72,13 +52,14 @@ impl Group {
     #[inline(never)]
     fn linger(&self, watch: &dyn Watch, look: &mut dyn FnMut() -> bool) -> Result<(), Halted> {
         let mut clock = Clock::start();
-        while clock.waited < YIELDING {
+        let manners = &self.job.manners;
+        while clock.waited < YIELDING && manners.may_yield(clock.last) {
             std::thread::yield_now();
+            manners.note_yield(clock.tick(), clock.last);
             if look() {
                 return Ok(());
             }
             self.check()?;
-            clock.tick();
         }
         self.sleep_until(watch, look, clock, &|| self.check()).and_then(|obstacle| {
             obstacle.map_or(Ok(()), |cause| Err(self.fail(watch.site(), cause)))
@@ -111,7 +92,7 @@ impl Group {
                 self.warn(watch, clock.waited);
             }
             let mut found = false;
-            watch.doorbell().sleep(NAP, || {
+            watch.doorbell().sleep(NAP, self.job.platform.crowded, || {
                 found = look();
                 found || check().is_err()
             });
@@ -177,7 +158,10 @@ impl Group {
     /// Waits on a helper thread, with no deadline, until `is_done` or the team fails.
     pub fn idle_at_home(&self, mut is_done: impl FnMut() -> bool) {
         let mut is_over = || self.check().is_err() || is_done();
-        while !is_over() && !self.doorbell(self.rank()).sleep(NAP, &mut is_over) {}
+        while !is_over()
+            && !self.doorbell(self.rank()).sleep(NAP, self.job.platform.crowded, &mut is_over)
+        {
+        }
     }
 }
 

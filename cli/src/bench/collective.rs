@@ -112,10 +112,6 @@ impl<'a> Trial<'a> {
         Self { world, case, input, output, whole, block, counts, shapes, root: 0, toucher }
     }
 
-    fn root_for(&self, turn: usize) -> usize {
-        self.case.root.unwrap_or(turn % self.shapes.len())
-    }
-
     fn result(&self) -> &[u8] {
         &self.output.as_deref().unwrap_or(self.input)[self.shapes[self.root].output.clone()]
     }
@@ -123,11 +119,12 @@ impl<'a> Trial<'a> {
     fn count_wrong(&mut self, turn: usize) -> Result<usize> {
         use Operation::*;
         let Case { operation, dtype, op, .. } = self.case;
-        let (rank, size, root) = (self.world.rank(), self.world.size(), self.root_for(turn));
+        self.begin(turn);
+        let (rank, size, root) = (self.world.rank(), self.world.size(), self.root);
         self.input[..self.whole].fill(0);
         self.output.iter_mut().for_each(|output| output[..self.whole].fill(0));
         Pattern::input(dtype, rank).write(&mut self.input[self.shapes[root].input.clone()]);
-        self.call(turn)?;
+        self.call()?;
 
         let wrong = |bytes: &[u8], ranks, offset| {
             Pattern::result(dtype, op, ranks).count_wrong(bytes, offset)
@@ -172,16 +169,18 @@ fn uneven(mean: usize, size: usize, from: usize, to: usize) -> usize {
 }
 
 impl Workload for Trial<'_> {
+    fn begin(&mut self, turn: usize) {
+        self.root = self.case.root.unwrap_or(turn % self.shapes.len());
+    }
+
     fn produce(&mut self, turn: usize) {
-        let input = self.shapes[self.root_for(turn)].input.clone();
+        let input = self.shapes[self.root].input.clone();
         self.toucher.write(&mut self.input[input], turn);
     }
 
     #[inline]
-    fn call(&mut self, turn: usize) -> Result<()> {
-        let (root, op, counts) =
-            (self.root_for(turn), self.case.op.unwrap_or(Op::Sum), &self.counts[..]);
-        self.root = root;
+    fn call(&mut self) -> Result<()> {
+        let (root, op, counts) = (self.root, self.case.op.unwrap_or(Op::Sum), &self.counts[..]);
         let shape = &self.shapes[root];
         let buffers = match &mut self.output {
             Some(output) => {
@@ -205,7 +204,7 @@ impl Workload for Trial<'_> {
         self.world.collective(collective, self.case.dtype, buffers)
     }
 
-    fn consume(&mut self, _: usize) {
+    fn consume(&mut self) {
         self.toucher.read(self.result());
     }
 }

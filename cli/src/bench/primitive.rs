@@ -73,7 +73,7 @@ impl Trial<'_> {
             return Ok((after < (before + 1).next_multiple_of(world.size() as u64)).into());
         }
         world.barrier()?;
-        self.call(0)?;
+        self.call()?;
         world.barrier()?;
         let sender = match self.case.operation {
             Operation::FetchAdd => return Ok((self.drift != 0).into()),
@@ -91,7 +91,7 @@ impl Trial<'_> {
 
 impl Workload for Trial<'_> {
     #[inline]
-    fn call(&mut self, _: usize) -> Result<()> {
+    fn call(&mut self) -> Result<()> {
         let Workspace { window, words, local, rounds, added } = &mut *self.space;
         let (world, local) = (self.world, &mut local[..self.bytes]);
         let (rank, last) = (world.rank(), world.size() - 1);

@@ -12,13 +12,16 @@ const SAMPLE_US: f64 = 4000.0;
 
 /// Something to time. `turn` counts the calls of a sample.
 pub trait Workload {
+    /// Chooses the root.
+    fn begin(&mut self, _turn: usize) {}
+
     /// Writes the input.
     fn produce(&mut self, _turn: usize) {}
 
-    fn call(&mut self, turn: usize) -> Result<()>;
+    fn call(&mut self) -> Result<()>;
 
     /// Reads the output.
-    fn consume(&mut self, _turn: usize) {}
+    fn consume(&mut self) {}
 }
 
 /// Microseconds for one call.
@@ -46,19 +49,20 @@ fn sample(world: &Team, mode: Mode, work: &mut impl Workload, calls: usize) -> R
     world.barrier()?;
     let (started, mut spent) = (Instant::now(), Duration::ZERO);
     for turn in 0..calls {
+        work.begin(turn);
         if mode != Mode::Loop {
             work.produce(turn);
         }
         if mode == Mode::Fresh {
             world.barrier()?;
             let called = Instant::now();
-            work.call(turn)?;
+            work.call()?;
             spent += called.elapsed();
         } else {
-            work.call(turn)?;
+            work.call()?;
         }
         if mode != Mode::Loop {
-            work.consume(turn);
+            work.consume();
         }
     }
     let total = if mode == Mode::Fresh { spent } else { started.elapsed() };

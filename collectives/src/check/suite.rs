@@ -80,14 +80,15 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
         memory,
         algorithm: Some(algorithm),
     };
-    let (tile, piece) = scenario.table(size).tile_and_piece();
+    let [_, tile, piece] = scenario.table(size).thresholds();
     let unit = if matches!(kind, Alltoall | Alltoallv | ReduceScatter | ReduceScatterv | Scatter) {
         piece
     } else {
         tile
     };
+    let unit = if algorithm == Algorithm::TwoShot { piece * size } else { unit };
     let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };
-    scenario.count = whole_tiles * unit / DTYPE.size() + 5;
+    scenario.count = (whole_tiles * unit + unit / 2) / DTYPE.size() + 1;
     scenario
 }
 

@@ -1,4 +1,4 @@
-use symcoll_core::steps::{Combine, RING_DEPTH};
+use symcoll_core::steps::{Combine, POSTED, RING_DEPTH};
 use symcoll_core::{Algorithm, CallKind};
 
 use super::play::play;
@@ -8,13 +8,15 @@ use super::{Flaw, Scenario};
 
 const SIZE: usize = 3;
 
+fn last_entry(script: &Script) -> usize {
+    script.events.iter().rposition(|event| matches!(event, Event::Enter { .. })).unwrap()
+}
+
 /// The scripts with one wait of one rank taken out, for every such wait in the last call.
 fn without_each_wait(scripts: &[Script]) -> Vec<(String, Vec<Script>)> {
     let mut mutants = Vec::new();
     for (rank, script) in scripts.iter().enumerate() {
-        let start =
-            script.events.iter().rposition(|event| matches!(event, Event::Enter { .. })).unwrap();
-        for (index, event) in script.events.iter().enumerate().skip(start) {
+        for (index, event) in script.events.iter().enumerate().skip(last_entry(script)) {
             if matches!(event, Event::Wait { .. } | Event::EachArrival { .. }) {
                 let mut mutant = scripts.to_vec();
                 mutant[rank].events.remove(index);
@@ -32,7 +34,12 @@ fn every_wait_of_every_algorithm_is_needed() {
         let before = main_scenario(CallKind::Allgather, Algorithm::OneShot, SIZE);
         let before = Scenario { count: before.count / 6, ..before };
         let calls = [before, main_scenario(kind, algorithm, SIZE)];
-        let scripts = Script::record(SIZE, &calls).unwrap();
+        let mut scripts = Script::record(SIZE, &calls).unwrap();
+        // A rank that tries to go direct posts before it fills, so no wait may count on a post
+        // to bring a packet with it.
+        for script in &mut scripts {
+            script.events.insert(last_entry(script) + 1, Event::Signal(POSTED));
+        }
         play(&calls, &scripts).unwrap();
         let mutants = without_each_wait(&scripts);
         assert!(!mutants.is_empty());

@@ -48,13 +48,19 @@ impl Lanes {
         drain: impl FnMut(&mut S, Slot) -> Result<(), Halted>,
     ) -> Outcome {
         let (me, size) = (steps.rank(), steps.size());
-        let fill = |steps: &mut S, slot: Slot| {
-            for peer in others(me, size) {
-                let part = piece(blocks.of(peer), self.length, slot.tile);
-                steps.copy(Input.at(me, part.start), self.at(slot, me, peer), part.len());
-            }
-        };
-        pipeline::run(steps, (self.tiles, self.tile_bytes), when(sends, 0..size), fill, drain)
+        pipeline::run(
+            steps,
+            (self.tiles, self.tile_bytes),
+            when(sends, 0..size),
+            #[inline(always)]
+            |steps, slot| {
+                for peer in others(me, size) {
+                    let part = piece(blocks.of(peer), self.length, slot.tile);
+                    steps.copy(Input.at(me, part.start), self.at(slot, me, peer), part.len());
+                }
+            },
+            drain,
+        )
     }
 
     /// Moves the `sent` blocks of the `senders` to the `received` blocks of every rank.
@@ -68,16 +74,35 @@ impl Lanes {
     ) -> Outcome {
         let me = steps.rank();
         let sends = senders.contains(&me);
-        self.run(steps, sends, sent, |steps, slot| {
-            let part = |block| piece(block, self.length, slot.tile);
-            if sends {
-                let (source, target) = (part(sent.of(me)), part(received.of(me)));
-                steps.copy(Input.at(me, source.start), Output.at(me, target.start), source.len());
-            }
-            steps.each_arrival(senders.clone(), slot.filled(), |steps, sender| {
-                let target = part(received.of(sender));
-                steps.copy(self.at(slot, sender, me), Output.at(me, target.start), target.len());
-            })
-        })
+        self.run(
+            steps,
+            sends,
+            sent,
+            #[inline(always)]
+            |steps, slot| {
+                let part = |block| piece(block, self.length, slot.tile);
+                if sends {
+                    let (source, target) = (part(sent.of(me)), part(received.of(me)));
+                    steps.copy(
+                        Input.at(me, source.start),
+                        Output.at(me, target.start),
+                        source.len(),
+                    );
+                }
+                steps.each_arrival(
+                    senders.clone(),
+                    slot.filled(),
+                    #[inline(always)]
+                    |steps, sender| {
+                        let target = part(received.of(sender));
+                        steps.copy(
+                            self.at(slot, sender, me),
+                            Output.at(me, target.start),
+                            target.len(),
+                        );
+                    },
+                )
+            },
+        )
     }
 }

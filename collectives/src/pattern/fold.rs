@@ -9,8 +9,9 @@ use symcoll_core::steps::Area::{Input, Output};
 use symcoll_core::steps::{Combine, Place, SLOTS, Steps};
 use symcoll_core::{Algorithm, Halted};
 
+use super::deal::Lanes;
 use super::pipeline::{self, Slot};
-use super::{direct, others, when};
+use super::{direct, only, others, when};
 use crate::Outcome;
 use crate::blocks::{piece, share_length};
 use crate::select::Plan;
@@ -33,7 +34,7 @@ impl Fold {
         if direct::open(steps, plan, &[Input, Output])? {
             self.direct(steps)
         } else if plan.two_shot {
-            self.two_shot(steps, plan.tile)
+            self.two_shot(steps, plan)
         } else {
             self.one_shot(steps, plan.tile)
         }
@@ -62,10 +63,12 @@ impl Fold {
             steps,
             (pipeline::tiles(self.bytes, tile_bytes), tile_bytes),
             readers,
+            #[inline(always)]
             |steps, slot| {
                 let part = piece(0..self.bytes, tile_bytes, slot.tile);
                 steps.copy(Input.at(me, part.start), slot.at(me, 0), part.len());
             },
+            #[inline(always)]
             |steps, slot| {
                 if !senders.is_empty() {
                     let part = piece(0..self.bytes, tile_bytes, slot.tile);
@@ -78,24 +81,27 @@ impl Fold {
         )
     }
 
-    /// Every rank stages the shares of each tile that others own. An owner reduces its share back
-    /// into staging, and receivers collect the shares. Work per rank does not grow with the team.
+    /// Every rank stages the shares of each tile that others own. An owner reduces its share, and
+    /// writes the result over its successor's contribution, whose cache lines it has just fetched.
+    /// Receivers collect it from there. Work per rank does not grow with the team.
     ///
     /// The signal of round `t` says that tiles are filled up to `t`, reduced up to `t - 2`, and
-    /// collected up to `t - 4`.
-    fn two_shot(self, steps: &mut impl Steps, tile_bytes: usize) -> Outcome {
-        const _: () = assert!(TO_COLLECT + 1 < SLOTS);
-        let tiles = pipeline::tiles(self.bytes, tile_bytes);
+    /// collected up to `t - 4`. So a slot is free again, with no further wait, after six rounds.
+    fn two_shot(self, steps: &mut impl Steps, plan: Plan) -> Outcome {
+        const _: () = assert!(TO_COLLECT + 3 <= SLOTS);
         let size = steps.size();
+        let lanes = Lanes::new(plan, share_length(self.bytes, size));
+        let tile_bytes = lanes.length * size;
+        let tiles = pipeline::tiles(self.bytes, tile_bytes);
         for round in 0..tiles + TO_COLLECT {
             let tile = |lag: usize| {
                 let index = round.checked_sub(lag).filter(|&index| index < tiles)?;
                 let whole = piece(0..self.bytes, tile_bytes, index);
                 let share = share_length(whole.len(), size);
-                Some(Tile { slot: Slot::new(index, tile_bytes), whole, share })
+                Some(Tile { slot: Slot::new(index, plan.tile), lanes, whole, share })
             };
             if let Some(tile) = tile(0) {
-                tile.slot.claim(steps, 0..size, TO_COLLECT + 1)?;
+                tile.slot.claim(steps, 0..size)?;
                 tile.fill(steps);
             }
             if tile(0).or(tile(TO_REDUCE + 1)).is_some() {
@@ -115,35 +121,39 @@ impl Fold {
     fn reduce(&self, steps: &mut impl Steps, tile: &Tile) -> Result<(), Halted> {
         let (me, size) = (steps.rank(), steps.size());
         let share = tile.share(me);
-        let output = Output.at(me, share.start);
         steps.wait(0..size, tile.slot.filled())?;
         let inputs = inputs(0..size, me, share.start, |rank| tile.staged(rank, me));
+        let output = Output.at(me, share.start);
         if self.how == Combine::Prefix {
-            let targets =
-                (0..size).map(|rank| if rank == me { output } else { tile.staged(rank, me) });
-            steps.combine(self.how, inputs, targets, share.len());
+            let home = |rank| if rank == me { output } else { tile.staged(rank, me) };
+            steps.combine(self.how, inputs, (0..size).map(home), share.len());
         } else {
-            let targets =
-                [Some(tile.staged(me, me)), self.receivers.contains(&me).then_some(output)];
-            steps.combine(self.how, inputs, targets.into_iter().flatten(), share.len());
+            let own = self.receivers.contains(&me).then_some(output);
+            let others = (self.receivers != only(me)).then(|| tile.staged(successor(me, size), me));
+            steps.combine(self.how, inputs, own.into_iter().chain(others), share.len());
         }
         Ok(())
     }
 
     fn collect(&self, steps: &mut impl Steps, tile: &Tile) -> Result<(), Halted> {
-        let me = steps.rank();
+        let (me, size) = (steps.rank(), steps.size());
         let reduced = pipeline::round(tile.slot.tile + TO_REDUCE + 1);
-        steps.each_arrival(0..steps.size(), reduced, |steps, owner| {
-            let holder = if self.how == Combine::Prefix { me } else { owner };
+        steps.each_arrival(0..size, reduced, |steps, owner| {
+            let holder = if self.how == Combine::Prefix { me } else { successor(owner, size) };
             let share = tile.share(owner);
             steps.copy(tile.staged(holder, owner), Output.at(me, share.start), share.len());
         })
     }
 }
 
+fn successor(rank: usize, size: usize) -> usize {
+    if rank + 1 < size { rank + 1 } else { 0 }
+}
+
 /// One tile of a two-shot reduction, cut into one share for each rank.
 struct Tile {
     slot: Slot,
+    lanes: Lanes,
     whole: Range<usize>,
     share: usize,
 }
@@ -156,7 +166,7 @@ impl Tile {
 
     /// Where `holder` stages the share of `owner`.
     fn staged(&self, holder: usize, owner: usize) -> Place {
-        self.slot.at(holder, self.share(owner).start - self.whole.start)
+        self.lanes.at(self.slot, holder, owner)
     }
 
     fn fill(&self, steps: &mut impl Steps) {

@@ -44,18 +44,13 @@ impl Slot {
     }
 
     /// Waits until this rank may fill the slot. Its `readers` are done with a tile once they have
-    /// signalled the round that is `lag` later.
+    /// signalled the second round after it.
     #[inline(always)]
-    pub fn claim(
-        self,
-        steps: &mut impl Steps,
-        readers: Range<usize>,
-        lag: usize,
-    ) -> Result<(), Halted> {
+    pub fn claim(self, steps: &mut impl Steps, readers: Range<usize>) -> Result<(), Halted> {
         match self.tile {
             // Whoever has posted this call has finished reading for the ones before it.
             1 => steps.wait(0..steps.size(), POSTED),
-            tile if tile > SLOTS => steps.wait(readers, round(tile - SLOTS + lag)),
+            tile if tile > SLOTS => steps.wait(readers, round(tile - SLOTS + 2)),
             _ => Ok(()),
         }
     }
@@ -82,11 +77,20 @@ pub fn run<S: Steps>(
     mut fill: impl FnMut(&mut S, Slot),
     mut drain: impl FnMut(&mut S, Slot) -> Result<(), Halted>,
 ) -> Outcome {
+    // The loop below does the same, but this compiles to a straight line.
+    if tiles == 1 {
+        let packet = Slot::new(0, tile_bytes);
+        if !readers.is_empty() {
+            fill(steps, packet);
+        }
+        steps.signal(packet.filled());
+        return drain(steps, packet).map(|()| Algorithm::OneShot);
+    }
     for tile in 0..=tiles {
         if tile < tiles {
             let slot = Slot::new(tile, tile_bytes);
             if !readers.is_empty() {
-                slot.claim(steps, readers.clone(), 2)?;
+                slot.claim(steps, readers.clone())?;
                 fill(steps, slot);
             }
             steps.signal(slot.filled());

@@ -41,10 +41,12 @@ impl<B: Blocks> Spread<'_, B> {
             steps,
             (pipeline::tiles(self.blocks.longest(), plan.tile), plan.tile),
             when(sends, self.receivers),
+            #[inline(always)]
             |steps, slot| {
                 let part = piece(0..own.len(), plan.tile, slot.tile);
                 steps.copy(Input.at(me, part.start), slot.at(me, 0), part.len());
             },
+            #[inline(always)]
             |steps, slot| {
                 if sends && receives {
                     let part = piece(own.clone(), plan.tile, slot.tile);
@@ -52,10 +54,15 @@ impl<B: Blocks> Spread<'_, B> {
                     steps.copy(source, Output.at(me, part.start), part.len());
                 }
                 let senders = when(receives, self.senders.clone());
-                steps.each_arrival(senders, slot.filled(), |steps, sender| {
-                    let part = piece(self.blocks.of(sender), plan.tile, slot.tile);
-                    steps.copy(slot.at(sender, 0), Output.at(me, part.start), part.len());
-                })
+                steps.each_arrival(
+                    senders,
+                    slot.filled(),
+                    #[inline(always)]
+                    |steps, sender| {
+                        let part = piece(self.blocks.of(sender), plan.tile, slot.tile);
+                        steps.copy(slot.at(sender, 0), Output.at(me, part.start), part.len());
+                    },
+                )
             },
         )
     }

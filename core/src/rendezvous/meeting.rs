@@ -14,6 +14,9 @@ use crate::{Error, RankList, Result, Settings, log};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const TICK_MS: u8 = 10;
 
+/// How long a start-up that has failed still answers callers, who try again every tick.
+const LAST_CALL: Duration = Duration::from_millis(50);
+
 /// Connections that may stay silent beside the job's own. Past that, the oldest is dropped.
 const STRANGERS: usize = 32;
 
@@ -49,14 +52,21 @@ impl<'a> Meeting<'a> {
         let file = match listener {
             Some(listener) => {
                 let file = create();
-                let admitted = meeting.admit(listener);
-                let file = admitted.and(file);
+                let mut callers = VecDeque::new();
+                let file = meeting.admit(&listener, &mut callers).and(file);
+                if let Err(error) = &file {
+                    meeting.turn_away(&listener, callers, error);
+                }
+                // The name must be free before any rank can go on to its next job.
+                drop(listener);
                 meeting.announce(file.as_ref().map(|file| Some(file.as_fd())))?;
                 file?
             }
             None => {
                 meeting.connect(&address)?;
-                meeting.hear_all()?.ok_or_else(|| meeting.system(Errno::MFILE))?
+                // The kernel drops a file that there is no descriptor for. Rank 0 tells the others.
+                let file = meeting.hear_all()?.ok_or_else(|| meeting.system(Errno::MFILE));
+                if file.is_ok() { file? } else { meeting.agree(file)? }
             }
         };
         Ok((meeting, file))
@@ -113,26 +123,44 @@ impl<'a> Meeting<'a> {
         Ok(())
     }
 
-    /// Accepts connections until every rank has a link, and then frees the name for the next job.
-    fn admit(&mut self, listener: OwnedFd) -> Result<()> {
+    /// Tells the ranks that have called, or do so in a moment, why there will be no job.
+    fn turn_away(&mut self, listener: &OwnedFd, callers: VecDeque<OwnedFd>, error: &Error) {
+        let tell = |socket: OwnedFd| {
+            if is_same_user(&socket) {
+                let _ = Message::Outcome(Err(error.clone())).send(socket, None);
+            }
+        };
+        std::mem::take(&mut self.links)
+            .into_iter()
+            .map(|link| link.socket)
+            .chain(callers)
+            .for_each(tell);
+        let started = Instant::now();
+        while started.elapsed() < LAST_CALL {
+            readable([listener].into_iter());
+            net::accept_with(listener, SocketFlags::CLOEXEC).into_iter().for_each(tell);
+        }
+    }
+
+    /// Accepts connections until every rank has a link. `callers` have yet to say who they are.
+    fn admit(&mut self, listener: &OwnedFd, callers: &mut VecDeque<OwnedFd>) -> Result<()> {
         let mut missing: Vec<_> = (1..self.identity.size()).collect();
-        let mut callers = VecDeque::new();
         while !missing.is_empty() {
             self.check_wait(&missing)?;
             let links = self.links.iter().map(|link| &link.socket);
-            let ready = readable(links.chain(&callers).chain([&listener]));
+            let ready = readable(links.chain(&*callers).chain([listener]));
             let (links_ready, callers_ready) = ready.split_at(self.links.len());
             if let Some(broken) = links_ready.iter().position(|&ready| ready) {
                 return Err(died(self.links[broken].rank));
             }
-            for (socket, &ready) in std::mem::take(&mut callers).into_iter().zip(callers_ready) {
+            for (socket, &ready) in std::mem::take(callers).into_iter().zip(callers_ready) {
                 if ready {
                     self.greet(socket, &mut missing)?;
                 } else {
                     callers.push_back(socket);
                 }
             }
-            match net::accept_with(&listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            match net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
                 Ok(socket) if is_same_user(&socket) => callers.push_back(socket),
                 Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
                 Err(error) => return Err(self.system(error)),
@@ -245,7 +273,7 @@ impl<'a> Meeting<'a> {
     fn system(&self, error: Errno) -> Error {
         let rank = self.identity.rank();
         if matches!(error, Errno::MFILE | Errno::NFILE) {
-            let needed = if rank == 0 { self.identity.size() + 1 } else { 2 };
+            let needed = if rank == 0 { self.identity.size() + 2 } else { 2 };
             return Error::Exhausted(format!(
                 "rank {rank} needs {needed} free file descriptors to start: raise `ulimit -n`"
             ));

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 /// From this many bytes, the string instruction has paid for its start-up.
-pub const LONG_COPY: usize = 2048;
+pub const LONG_COPY: usize = 512;
 
 /// Copies `bytes` as machine code does, so a race with a peer only mixes bytes.
 ///

@@ -8,13 +8,14 @@ pub struct Standard {
 }
 
 impl Standard {
-    #[inline]
+    #[inline(always)]
     pub fn enter() -> Self {
-        let own = Some(read()).filter(|mode| mode & DEVIATIONS != 0);
-        if let Some(mode) = own {
-            write(mode & !DEVIATIONS);
+        if is_standard() {
+            return Self { own: None };
         }
-        Self { own }
+        let own = read();
+        write(own & !DEVIATIONS);
+        Self { own: Some(own) }
     }
 }
 
@@ -27,6 +28,18 @@ impl Drop for Standard {
     }
 }
 
+/// Three sums show every deviation, in a fraction of the time that reading the mode takes.
+#[inline(always)]
+fn is_standard() -> bool {
+    const TINY: f32 = f32::from_bits(1);
+    const NUDGE: f32 = 0.75 * f32::EPSILON;
+    static ADDENDS: [f32; 4] = [TINY, NUDGE, -NUDGE, 0.0];
+    // SAFETY: it reads a static. Being volatile, it keeps the sums from being done at compile time.
+    let addends = unsafe { (&raw const ADDENDS).read_volatile() };
+    let sums: [f32; 4] = std::array::from_fn(|lane| [TINY, 1.0, -1.0, 0.0][lane] + addends[lane]);
+    sums.map(f32::to_bits) == [2, 0x3f80_0001, 0xbf80_0001, 0]
+}
+
 /// Flush-to-zero, rounding direction and denormals-are-zero, in MXCSR.
 #[cfg(target_arch = "x86_64")]
 const DEVIATIONS: usize = 0xe040;
@@ -35,7 +48,7 @@ const DEVIATIONS: usize = 0xe040;
 #[cfg(target_arch = "aarch64")]
 const DEVIATIONS: usize = 0x1c0_0000;
 
-#[inline]
+#[cold]
 fn read() -> usize {
     // SAFETY: this reads a control register into a local, and changes nothing else.
     unsafe {

@@ -124,21 +124,23 @@ impl Kernel {
         unsafe { (self.body)(processor.0, pass, self.factor) }
     }
 
-    /// Works in chunks that stay in the first-level cache until they have been echoed.
+    /// Works in chunks that stay in this core's cache until they have been echoed.
     #[inline(never)]
     unsafe fn run_echoed(self, processor: Processor, pass: &Pass) {
-        const CHUNK: usize = 8 << 10;
+        const CHUNK: usize = 64 << 10;
         #[repr(align(64))]
         struct Bounce {
-_bytes: [u8; CHUNK],
-}
+            _bytes: [u8; CHUNK / 4],
+        }
         let mut bounce = MaybeUninit::<Bounce>::uninit();
-        for start in (pass.start..pass.end).step_by(CHUNK) {
-            let end = pass.end.min(start + CHUNK);
+        let is_copy = pass.how == Combine::Copy;
+        let bounces = pass.targets.is_empty() && !is_copy;
+        let chunk = if bounces { size_of::<Bounce>() } else { CHUNK };
+        for start in (pass.start..pass.end).step_by(chunk) {
+            let end = pass.end.min(start + chunk);
             let address = bounce.as_mut_ptr().cast::<u8>().wrapping_sub(start);
             let spare = [Target { address, streaming: false }];
-            let is_copy = pass.how == Combine::Copy;
-            let targets = if pass.targets.is_empty() && !is_copy { &spare } else { pass.targets };
+            let targets = if bounces { &spare } else { pass.targets };
             let result = if is_copy { pass.sources[0] } else { targets[0].address };
             // SAFETY: the caller vouches for its memory, and the bounce holds `start..end`.
             unsafe {

@@ -3,10 +3,10 @@
 use fearless_simd::{Level, Simd};
 use symcoll_core::steps::{Combine, LINE};
 
-use crate::{Pass, copy};
 use crate::fold::Fold;
 use crate::lanes::{Accumulator, Lane, map};
 use crate::store::store;
+use crate::{Pass, Target, copy};
 
 /// A reduction for one type and operator. The last argument is the factor of a scaled sum.
 pub type Body = unsafe fn(Level, &Pass, f64);
@@ -60,11 +60,35 @@ pub unsafe fn run<T: Lane, F: Fold>(level: Level, pass: &Pass, factor: f64) {
             if scalar_end == pass.end {
                 break;
             }
+            at = reduce_pair::<T, F, 1>(simd, pass, factor, at);
+            at = reduce_pair::<T, F, 2>(simd, pass, factor, at);
             at = reduce::<T, F, 64>(simd, pass, factor, at, pass.end);
             at = reduce::<T, F, 16>(simd, pass, factor, at, pass.end);
             scalar_end = pass.end;
         }
     });
+}
+
+/// [`reduce`], if there are two sources and `M` plain targets. With those as constants the loop is
+/// so short that many more cache misses overlap.
+#[inline(always)]
+unsafe fn reduce_pair<T: Lane, F: Fold, const M: usize>(
+    simd: impl Simd,
+    pass: &Pass,
+    factor: T::Wide,
+    at: usize,
+) -> usize {
+    match (pass.how, pass.sources, <[Target; M]>::try_from(pass.targets)) {
+        (Combine::Reduce, &[a, b], Ok(targets))
+            if targets.iter().all(|target| !target.streaming) =>
+        {
+            let targets = targets.map(|target| Target { streaming: false, ..target });
+            let pair = Pass { how: Combine::Reduce, sources: &[a, b], targets: &targets, ..*pass };
+            // SAFETY: it is the same pass.
+            unsafe { reduce::<T, F, 64>(simd, &pair, factor, at, pass.end) }
+        }
+        _ => at,
+    }
 }
 
 /// Reduces as many blocks of `N` elements as fit in `at..end`, and returns where it stopped.

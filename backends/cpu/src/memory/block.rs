@@ -32,7 +32,7 @@ impl Reservation {
     /// Maps every member's part, each given as a rank of the job and the offset that it reserved.
     pub fn map_peers(&self, parts: &[(usize, usize)]) -> Result<()> {
         let map = |&(rank, offset): &(usize, usize)| {
-            self.heap.collapse(rank, offset..offset + self.range.len()).map_err(|error| {
+            self.heap.region(rank, offset..offset + self.range.len()).map(drop).map_err(|error| {
                 let bytes = self.bytes;
                 Error::Exhausted(format!(
                     "cannot map {bytes} bytes of rank {rank}'s memory: {error}"

@@ -4,8 +4,6 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-use nix::sys::mman::MapFlags;
-
 use super::mapping::View;
 
 static VIEWS: Mutex<Vec<View>> = Mutex::new(Vec::new());
@@ -52,6 +50,6 @@ extern "C" fn in_child() {
     let views = FORKING.try_with(Cell::take).ok().flatten();
     for view in views.iter().flat_map(|views| views.iter()) {
         // SAFETY: a view is listed only while its mapping lives.
-        let _ = unsafe { view.map(view.whole(), MapFlags::MAP_PRIVATE) };
+        let _ = unsafe { view.make_private(view.whole()) };
     }
 }

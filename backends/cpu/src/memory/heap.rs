@@ -15,7 +15,6 @@ use symcoll_core::limits::MAX_ALLOCATION;
 use symcoll_core::steps::LINE;
 use symcoll_core::{Error, Result};
 
-use super::mapping::HUGE_PAGE;
 use super::{Mapping, Region, SharedFile, fork};
 use crate::host;
 
@@ -24,6 +23,9 @@ const RELEASED: u64 = u64::MAX;
 
 /// Pages are committed this many bytes at a time, with a look at what the host has left between.
 const COMMIT_STEP: usize = 32 << 20;
+
+/// Below this many bytes, looking would take longer than committing.
+const CHECKED: usize = 2 << 20;
 
 pub struct Heap {
     file: Arc<SharedFile>,
@@ -100,8 +102,8 @@ impl Heap {
                     "SYMCOLL_MEMORY_LIMIT is {limit}, and {used} are in use"
                 )));
             }
-            let align = if length >= HUGE_PAGE { HUGE_PAGE } else { page_size() };
-            books.arena.allocate(length, align).ok_or_else(|| refuse(&"its heap is full"))?
+
+            books.arena.allocate(length).ok_or_else(|| refuse(&"its heap is full"))?
         };
         let reservation = Reservation { heap: Arc::clone(self), range, bytes };
         match self.commit(reservation.range.clone(), members) {
@@ -149,15 +151,6 @@ impl Heap {
         Ok(())
     }
 
-    /// Maps the huge pages that `rank` got for `range` as huge pages here too.
-    pub(super) fn collapse(&self, rank: usize, range: Range<usize>) -> io::Result<()> {
-        let (mapping, part) = self.mapping(rank, range)?;
-        if part.len() >= HUGE_PAGE {
-            mapping.collapse(part);
-        }
-        Ok(())
-    }
-
     /// Gives up this rank's hold on the part of a block that `rank` owns. The last of `members` to
     /// do so frees its pages, and the owner reuses its offsets when it next looks.
     pub(super) fn release(&self, rank: usize, range: Range<usize>, members: usize) {
@@ -198,18 +191,12 @@ impl Heap {
     fn commit(&self, range: Range<usize>, members: usize) -> io::Result<()> {
         for start in range.clone().step_by(COMMIT_STEP) {
             let step = start..range.end.min(start + COMMIT_STEP);
-            if range.len() >= HUGE_PAGE {
+            if range.len() >= CHECKED {
                 host::memory::check(
                     range.len() * members,
                     range.end - start + step.len() * members,
                 )?;
-                // A huge page forms around one small page, and saves committing the other 511.
-                for page in step.clone().step_by(HUGE_PAGE) {
-                    self.file.commit(self.in_file(self.rank, page..page + 1))?;
-                }
-                self.file.commit(self.in_file(self.rank, step.end - 1..step.end))?;
             }
-            self.collapse(self.rank, step.clone())?;
             self.file.commit(self.in_file(self.rank, step))?;
         }
         Ok(())

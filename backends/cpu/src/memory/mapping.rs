@@ -3,15 +3,13 @@
 use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 
 use super::{Region, SharedFile, fork};
-
-/// The size of a huge page, to which mappings are aligned.
-pub const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Mapping {
     view: View,
@@ -28,16 +26,16 @@ pub(super) struct View {
 }
 
 impl View {
-    /// Maps `part` of the view afresh, shared or private.
+    /// Maps `part` of the view afresh, as private.
     ///
     /// # Safety
     ///
     /// The addresses must belong to this view's [`Mapping`].
-    pub(super) unsafe fn map(&self, part: Range<usize>, sharing: MapFlags) -> io::Result<()> {
+    pub(super) unsafe fn make_private(&self, part: Range<usize>) -> io::Result<()> {
         let Some(length) = NonZeroUsize::new(part.len()) else { return Ok(()) };
         let address = NonZeroUsize::new(self.address + part.start);
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        let flags = sharing | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
         let offset = (self.bytes.start + part.start) as i64;
         // SAFETY: only the mapping's own addresses are replaced, and with the same bytes.
         unsafe { mmap(address, length, access, flags, &*self.file, offset) }?;
@@ -52,16 +50,19 @@ impl View {
 impl Mapping {
     /// Maps `bytes` of `file`. Only those that have been committed may be touched.
     pub fn new(file: &Arc<SharedFile>, bytes: Range<usize>) -> io::Result<Self> {
-        let room = MmapOptions::new().len(bytes.len() + HUGE_PAGE).no_reserve_swap().map_anon()?;
-        let addresses = MmapRaw::from(room);
-        let address = addresses.as_mut_ptr().expose_provenance().next_multiple_of(HUGE_PAGE);
-        let view = View { file: Arc::clone(file), address, bytes };
+        let addresses = MmapOptions::new()
+            .offset(bytes.start as u64)
+            .len(bytes.len())
+            .map_raw(file.as_fd().as_raw_fd())?;
+        // A core dump would otherwise fill in every page that was never committed.
+        addresses.advise(Advice::DontDump)?;
+        let view = View {
+            file: Arc::clone(file),
+            address: addresses.as_mut_ptr().expose_provenance(),
+            bytes,
+        };
         fork::watch(&view);
-        let mapping = Self { view, _addresses: addresses };
-        // SAFETY: the view lies within the addresses just reserved.
-        unsafe { mapping.view.map(mapping.view.whole(), MapFlags::MAP_SHARED) }?;
-        mapping.advise(mapping.view.whole(), nix::libc::MADV_DONTDUMP);
-        Ok(mapping)
+        Ok(Self { view, _addresses: addresses })
     }
 
     #[inline(always)]
@@ -71,16 +72,10 @@ impl Mapping {
         unsafe { Region::from_raw(start, self.view.bytes.len()) }
     }
 
-    /// Asks for huge pages under `part`, which spare the TLB. Before Linux 6.1 nothing happens.
-    pub fn collapse(&self, part: Range<usize>) {
-        const MADV_COLLAPSE: i32 = 25;
-        self.advise(part, MADV_COLLAPSE);
-    }
-
     /// Makes the pages of `part` private, with their contents, so that no peer's write reaches them.
     pub fn detach(&self, part: Range<usize>) -> io::Result<()> {
         // SAFETY: the addresses are this mapping's own.
-        unsafe { self.view.map(part.clone(), MapFlags::MAP_PRIVATE) }?;
+        unsafe { self.view.make_private(part.clone()) }?;
         // A private page follows the file until it is written.
         for page in part.step_by(rustix::param::page_size()) {
             let address = self.region().part(page, 1).start();
@@ -96,12 +91,6 @@ impl Mapping {
             }
         }
         Ok(())
-    }
-
-    fn advise(&self, part: Range<usize>, advice: i32) {
-        let part = self.region().part(part.start, part.len());
-        // SAFETY: neither kind of advice given here changes the contents.
-        unsafe { nix::libc::madvise(part.start().cast(), part.len(), advice) };
     }
 }
 

@@ -87,7 +87,7 @@ pub struct Mover {
     echoes: Box<[*mut u8]>,
 }
 
-// SAFETY: the pointers mean something only within one call of `combine`.
+// SAFETY: the pointers mean something only while a `PassBuilder` borrows them.
 unsafe impl Send for Mover {}
 
 impl Mover {
@@ -95,61 +95,95 @@ impl Mover {
         let nowhere = Target { address: std::ptr::null_mut(), streaming: false };
         Self {
             sources: vec![std::ptr::null(); ranks].into(),
-            targets: vec![nowhere; ranks + 1].into(), echoes: vec![std::ptr::null_mut(); ranks + 1].into(),
+            targets: vec![nowhere; ranks].into(),
+            echoes: vec![std::ptr::null_mut(); ranks].into(),
         }
     }
 
-    /// Runs one pass over regions of `bytes` each.
+    /// Starts to describe a pass over regions of `bytes` each.
     #[inline(always)]
-    pub fn combine<'a>(
-        &mut self,
-        muscle: &Muscle,
-        (kernel, how): (Kernel, Combine),
-        sources: impl Iterator<Item = Region<'a>>,
-        targets: impl Iterator<Item = (Region<'a>, Lines)>,
-        bytes: usize,
-    ) {
-        let (mut source_count, mut target_count, mut echo_count) = (0, 0, 0);
-        for source in sources {
-            self.sources[source_count] = source.part(0, bytes).start();
-            source_count += 1;
-        }
-        let sources = &self.sources[..source_count];
-        for (target, lines) in targets {
-            let address = target.part(0, bytes).start();
-            // Lines that have just been read are here already, and a copy of them is no copy.
-            let is_source = || sources.contains(&address.cast_const());
-            let is_echo = match how {
-                Combine::Copy if is_source() => continue,
-                Combine::Copy => lines != Lines::Uncached,
-                Combine::Reduce => lines == Lines::Shared && bytes >= LONG_COPY && !is_source(),
-                Combine::Prefix => false,
-            };
-            if is_echo {
-                self.echoes[echo_count] = address;
-                echo_count += 1;
-            } else {
-                let streaming = lines == Lines::Uncached && !is_source();
-                self.targets[target_count] = Target { address, streaming };
-                target_count += 1;
+    pub fn pass<'a>(&'a mut self, how: Combine, bytes: usize) -> PassBuilder<'a> {
+        let Self { sources, targets, echoes } = self;
+        let (sources, targets, echoes) =
+            (List::new(sources), List::new(targets), List::new(echoes));
+        PassBuilder { how, bytes, sources, targets, echoes }
+    }
+}
+
+/// A pass whose sources, and then targets, are being listed.
+pub struct PassBuilder<'a> {
+    how: Combine,
+    bytes: usize,
+    sources: List<'a, *const u8>,
+    targets: List<'a, Target>,
+    echoes: List<'a, *mut u8>,
+}
+
+impl<'a> PassBuilder<'a> {
+    #[inline(always)]
+    pub fn source(&mut self, source: Region<'a>) {
+        self.sources.push(source.part(0, self.bytes).start());
+    }
+
+    #[inline(always)]
+    pub fn target(&mut self, target: Region<'a>, lines: Lines) {
+        let address = target.part(0, self.bytes).start();
+        // Lines that have just been read are here already, and a copy of them is no copy.
+        let is_source = || self.sources.items().iter().any(|&source| source == address);
+        match (self.how, lines) {
+            (Combine::Copy, _) if is_source() => {}
+            (_, Lines::Uncached) => self.targets.push(Target { address, streaming: !is_source() }),
+            (Combine::Copy, _) => self.echoes.push(address),
+            (Combine::Reduce, Lines::Shared) if self.bytes >= LONG_COPY && !is_source() => {
+                self.echoes.push(address)
             }
+            _ => self.targets.push(Target { address, streaming: false }),
         }
-        if target_count + echo_count == 0 {
+    }
+
+    #[inline(always)]
+    pub fn run(self, muscle: &Muscle, kernel: Kernel) {
+        let (sources, targets, echoes) =
+            (self.sources.items(), self.targets.items(), self.echoes.items());
+        if targets.is_empty() && echoes.is_empty() {
             return;
         }
-        let (targets, echoes) = (&self.targets[..target_count], &self.echoes[..echo_count]);
-        let pass = Pass { how, sources, targets, echoes, start: 0, end: bytes };
-        match muscle.pool_for(bytes) {
-            // SAFETY: every region was just checked to hold `bytes`.
+        let pass = Pass { how: self.how, sources, targets, echoes, start: 0, end: self.bytes };
+        match muscle.pool_for(self.bytes) {
+            // SAFETY: every region was checked to hold `bytes`, and is still borrowed.
             None => unsafe { kernel.run(muscle.processor, &pass) },
             Some(pool) => {
                 let shared = &Sendable(pass);
-                share_out(pool, bytes, move |start, end| {
+                share_out(pool, self.bytes, move |start, end| {
                     // SAFETY: as above, and a task's bounds are whole elements.
                     unsafe { kernel.run(muscle.processor, &Pass { start, end, ..shared.0 }) };
                     finish_streaming();
                 });
             }
         }
+    }
+}
+
+/// A list in borrowed room. Unlike a `Vec` behind a reference, its length stays in a register.
+struct List<'a, T> {
+    room: &'a mut [T],
+    length: usize,
+}
+
+impl<'a, T> List<'a, T> {
+    #[inline(always)]
+    fn new(room: &'a mut [T]) -> Self {
+        Self { room, length: 0 }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, item: T) {
+        self.room[self.length] = item;
+        self.length += 1;
+    }
+
+    #[inline(always)]
+    fn items(&self) -> &[T] {
+        &self.room[..self.length]
     }
 }

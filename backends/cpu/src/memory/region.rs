@@ -97,17 +97,4 @@ impl<'a> Region<'a> {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
     }
-
-    /// Starts to take the cache line at `offset` away from other cores, for writing.
-    #[inline(always)]
-    pub fn claim(self, offset: usize) {
-        let address = self.start.wrapping_add(offset);
-        // SAFETY: a prefetch of any address has no effect but on timing.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        }
-    }
 }

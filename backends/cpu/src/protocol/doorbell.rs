@@ -1,9 +1,9 @@
 //! Sleeping without losing a wake-up, and without a fence on the signalling path.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use crate::sync::{AtomicU32, heavy_fence, light_fence, sleep_on, wake_all};
+use crate::sync::{AtomicU32, fence, heavy_fence, light_fence, sleep_on, wake_all};
 
 /// A futex word that is odd while someone may be asleep on it.
 ///
@@ -33,9 +33,18 @@ impl Doorbell {
     }
 
     /// Sleeps until the bell rings or `longest` has passed, unless `is_ready`. Returns its answer.
-    pub fn sleep(&self, longest: Duration, is_ready: impl FnOnce() -> bool) -> bool {
+    pub fn sleep(
+        &self,
+        longest: Duration,
+        ringers_fence: bool,
+        is_ready: impl FnOnce() -> bool,
+    ) -> bool {
         let armed = self.0.fetch_or(1, Acquire) | 1;
-        heavy_fence();
+        if ringers_fence {
+            fence(SeqCst)
+        } else {
+            heavy_fence()
+        }
         let is_ready = is_ready();
         if !is_ready {
             sleep_on(&self.0, armed, longest);

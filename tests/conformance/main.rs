@@ -1,0 +1,122 @@
+//! The contract, case by case. Every backend runs the cases that are generic over one.
+//!
+//! `TEST_SCALE=1` gives the contract's full repeat counts. The default is a twentieth.
+
+#[path = "../support/mod.rs"]
+#[doc(hidden)]
+pub mod support;
+
+mod collectives;
+mod host_memory;
+mod lower;
+mod messages;
+mod non_blocking;
+mod primitives;
+mod teams;
+
+use symcoll::{Result, Settings, Team};
+
+use crate::support::job::{Launch, variable};
+
+/// How often to do what the contract does `full` times.
+fn repeats(full: usize) -> usize {
+    (full as f64 * variable("TEST_SCALE").unwrap_or(0.05)).ceil() as usize
+}
+
+fn on_processes(launch: Launch, case: fn(&Team) -> Result<()>) {
+    launch.start(|| symcoll::init().and_then(|world| finish(case, world))).succeeds_without(&[]);
+}
+
+fn on_threads(launch: Launch, case: fn(&Team) -> Result<()>) {
+    let run = || {
+        symcoll::run_threads(variable("SYMCOLL_SIZE").unwrap(), Settings::from_env()?, |world| {
+            finish(case, world)
+        })
+    };
+    Launch { ranks: vec![0], ..launch }.start(|| run().map(drop)).succeeds_without(&[]);
+}
+
+fn finish(case: fn(&Team) -> Result<()>, world: Team) -> Result<()> {
+    case(&world).and_then(|()| world.close())
+}
+
+/// Makes a test of each case for one way of running ranks: `name = case, sizes, settings;`.
+macro_rules! tests {
+    ($runner:expr; $($name:ident = $case:path, $sizes:expr $(, $variable:ident = $values:expr)?;)*) => {$(
+        #[test]
+        fn $name() {
+            for size in $sizes {
+                let launches = [Launch::new(size)];
+                $(let launches = $values.map(|value| launches[0].clone().set(stringify!($variable), value));)?
+                launches.into_iter().for_each(|launch| $runner(launch, $case));
+            }
+        }
+    )*};
+}
+
+/// The cases that every backend runs.
+macro_rules! every_backend {
+    ($runner:expr) => {
+        tests! { $runner;
+            small_counts = collectives::small_counts, [1, 2, 3, 5, 7, 8, 9];
+            thresholds = collectives::thresholds, [1, 2, 3, 5, 7, 8, 9];
+            each_algorithm = collectives::thresholds, [2, 3], SYMCOLL_ALGORITHM = ["direct", "one-shot", "two-shot"];
+            ten_million_elements = collectives::ten_million_elements, [1, 2, 3, 5, 7, 8, 9];
+            types_and_operators = collectives::types_and_operators, [3];
+            one_answer = collectives::one_answer, [3];
+            edge_values = collectives::edge_values, [2, 3];
+            shifted_views = collectives::shifted_views, [3];
+            random_splits = collectives::random_splits, [4];
+            random_calls = collectives::random_calls, [2, 4];
+            sleeping_receiver = collectives::sleeping_receiver, [3];
+            counters_wrap = collectives::few_random_calls, [3],
+                SYMCOLL_FIRST_CALL = [16, 31, 32].map(|bits| (1u64 << bits) - 50);
+            transfers = primitives::transfers, [1, 3];
+            allocations_are_zero = primitives::allocations_are_zero, [3];
+            signals = primitives::signals, [3];
+            stamped_rounds = primitives::stamped_rounds, [2];
+            waits = primitives::waits, [2];
+            fairness = primitives::fairness, [1];
+            atomics = primitives::atomics, [2];
+            fetch_add_tickets = primitives::fetch_add_tickets, [4];
+        }
+    };
+}
+
+/// The cases for calls on the host's memory.
+macro_rules! host {
+    ($runner:expr) => {
+        every_backend!($runner);
+        tests! { $runner;
+            vector_levels = collectives::types_and_operators, [2], SYMCOLL_SIMD = ["baseline", "avx2"];
+            several_cores = host_memory::several_cores, [2], SYMCOLL_THREADS = [1, 3];
+            unmapped_neighbour = host_memory::unmapped_neighbour, [3];
+            typed_calls = host_memory::typed_calls, [3];
+            bad_arguments = host_memory::bad_arguments, [2];
+            strides_and_pointers = host_memory::strides_and_pointers, [3];
+            memory_is_reused = host_memory::memory_is_reused, [3], SYMCOLL_MEMORY_LIMIT = ["64MiB"];
+            lock_excludes = host_memory::lock_excludes, [3];
+            splits = teams::splits, [1, 6];
+            concurrent_teams = teams::concurrent_teams, [4];
+            many_ranks = collectives::few_random_calls, [64];
+            random_teams = teams::random_teams, [5];
+            any_order = non_blocking::any_order, [3];
+            progress_without_waiting = non_blocking::progress_without_waiting, [2];
+            forgotten_requests = non_blocking::forgotten_requests, [2];
+            tags_and_sources = messages::tags_and_sources, [4];
+            opposing_sends = messages::opposing_sends, [1, 2];
+            random_messages = messages::random_messages, [2, 5];
+        }
+    };
+}
+
+mod processes {
+    use super::*;
+    host!(on_processes);
+    tests! { on_processes; teams_are_cheap = teams::teams_are_cheap, [8]; }
+}
+
+mod threads {
+    use super::*;
+    host!(on_threads);
+}

@@ -1,0 +1,6 @@
+//! What the conformance suite and the fault tests share.
+
+pub mod backend;
+pub mod job;
+pub mod oracle;
+pub mod random;
