@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use symcoll_core::{CallKind, Signature};
 use symcoll_cpu::{Block, Exclusive, Reservation};
 
-use crate::{Buffer, Buffers, Collective, DType, Element, Error, Result, Signals, Team, Window};
+use crate::{
+    Buffer, Buffers, Collective, Context, DType, Element, Error, Result, Signals, Team, Window,
+};
 
 impl Team {
     /// Allocates `count` zeroed elements on every member, for collectives to use with no staging.
@@ -22,7 +24,7 @@ impl Team {
     /// If any member lacks the memory, all get [`Error::Exhausted`] and the team goes on.
     pub fn window<T: Element>(&self, count: usize) -> Result<Window<T>> {
         let block = self.allocate(CallKind::Window, T::DTYPE, count)?;
-        Ok(Window::new(Arc::clone(&self.group), block, count))
+        Ok(Window::new(Arc::clone(&self.group), Arc::new(block), count))
     }
 
     /// Allocates `count` 64-bit signals on every member, all zero.
@@ -31,29 +33,61 @@ impl Team {
     }
 
     fn allocate(&self, kind: CallKind, dtype: DType, count: usize) -> Result<Block> {
+        self.check()?;
         let signature = Signature::new(kind).dtype(dtype).count(count);
         let reservation = self.group.job().reserve(count.saturating_mul(dtype.size()), self.size());
         let everyone = Vec::from_iter(0..self.size());
-        let block = self.assemble(signature, &everyone, reservation.map(Some))?;
+        let block =
+            self.assemble(&everyone, reservation.map(Some), |own| self.exchange(signature, own))?;
         block.ok_or_else(|| Error::Invalid("a member took no part in an allocation".into()))
     }
 
-    /// Joins the reservations of `members` into a block. Every rank of this team calls it, each
-    /// with the list that it is on, or with no reservation if it is on none.
+    /// An allgather that peers see, and messages name, as the call with `signature`.
+    pub(crate) fn exchange<T: Pod>(&self, signature: Signature, own: &[T]) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); own.len() * self.size()];
+        let buffers = Buffers::Apart(cast_slice(own), cast_slice_mut(&mut all));
+        self.call(Collective::Allgather, DType::U8, buffers, Some(signature))?;
+        Ok(all)
+    }
+}
+
+/// What a rank tells the others while allocating: an offset, or else what it is short of.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Report {
+    offset: usize,
+    shortage: [u8; 256],
+}
+
+impl Context {
+    /// Joins the reservations of `members` into a block. A rank that takes part without being a
+    /// member has no reservation. `gather` returns every rank's report, by rank in this team.
     pub(crate) fn assemble(
         &self,
-        signature: Signature,
         members: &[usize],
         reservation: Result<Option<Reservation>>,
+        gather: impl Fn(&[Report]) -> Result<Vec<Report>>,
     ) -> Result<Option<Block>> {
+        let agree = |own: Result<usize>| {
+            let mut report = Report { offset: *own.as_ref().unwrap_or(&0), ..Report::zeroed() };
+            let message = own.err().map(|error| error.to_string()).unwrap_or_default();
+            report.shortage.iter_mut().zip(message.bytes()).for_each(|(cell, byte)| *cell = byte);
+            let reports = gather(&[report])?;
+            match reports.iter().find(|report| report.shortage[0] != 0) {
+                Some(report) => Err(Error::Exhausted(
+                    String::from_utf8_lossy(&report.shortage).trim_end_matches('\0').into(),
+                )),
+                None => Ok(reports),
+            }
+        };
         let offset = reservation.as_ref().map(|own| own.as_ref().map_or(0, Reservation::offset));
-        let offsets = self.agree(signature, offset.map_err(Error::clone));
+        let reports = agree(offset.map_err(Error::clone));
         let reservation = reservation.ok().flatten();
-        let parts = offsets.and_then(|offsets| {
-            let part = |&member: &usize| (self.group.job_rank(member), offsets[member]);
+        let parts = reports.and_then(|reports| {
+            let part = |&member: &usize| (self.group.job_rank(member), reports[member].offset);
             let parts = Vec::from_iter(members.iter().map(part));
             let mapped = reservation.as_ref().map_or(Ok(()), |own| own.map_peers(&parts));
-            self.agree(signature, mapped.map(|()| 0)).map(|_| parts)
+            agree(mapped.map(|()| 0)).map(|_| parts)
         });
         match (parts, reservation) {
             (Ok(parts), Some(reservation)) => reservation.into_block(&parts).map(Some),
@@ -64,26 +98,5 @@ impl Team {
             }
             (parts, _) => parts.map(|_| None),
         }
-    }
-
-    /// Gathers a number from every rank, or gives all of them the first rank's shortage.
-    fn agree(&self, signature: Signature, own: Result<usize>) -> Result<Vec<usize>> {
-        const FAILED: usize = usize::MAX;
-        let numbers = self.exchange(signature, &[*own.as_ref().unwrap_or(&FAILED)])?;
-        let Some(root) = numbers.iter().position(|&number| number == FAILED) else {
-            return Ok(numbers);
-        };
-        let mut message = own.err().map(|error| error.to_string().into_bytes()).unwrap_or_default();
-        message.resize(512, b' ');
-        self.broadcast(&mut message, root)?;
-        Err(Error::Exhausted(String::from_utf8_lossy(&message).trim_end().into()))
-    }
-
-    /// An allgather that peers see, and messages name, as the call with `signature`.
-    pub(crate) fn exchange(&self, signature: Signature, own: &[usize]) -> Result<Vec<usize>> {
-        let mut all = vec![0; own.len() * self.size()];
-        let buffers = Buffers::Apart(cast_slice(own), cast_slice_mut(&mut all));
-        self.call(Collective::Allgather, DType::U8, buffers, Some(signature))?;
-        Ok(all)
     }
 }

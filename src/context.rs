@@ -1,6 +1,7 @@
 //! One-sided transfers and signals.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use symcoll_core::{OneSided, Remote};
@@ -66,6 +67,17 @@ impl Context {
     pub fn abort(&self, reason: &str) {
         self.group
             .fail("abort".into(), Cause::Aborted { rank: self.rank(), reason: reason.into() });
+    }
+
+    /// Sets how long this rank waits on this team, and returns the earlier limit.
+    pub fn set_timeout(&self, timeout: Duration) -> Duration {
+        self.group.set_timeout(timeout)
+    }
+
+    /// Says that when this process exits, it will have meant to, so that its peers do not count it
+    /// as dead. It is for a runtime that may not drop its teams.
+    pub fn expect_exit(&self) {
+        self.group.job().expect_exit();
     }
 
     /// The team's failure, if it has failed.

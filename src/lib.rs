@@ -59,3 +59,7 @@ pub use symcoll_core::{
 pub use team::Team;
 pub use wait_set::WaitSet;
 pub use window::{Signals, Slot, Window};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;

@@ -1,11 +1,11 @@
 //! Making teams out of teams.
 
-use std::sync::Arc;
-
+use bytemuck::{Zeroable, cast_slice, pod_read_unaligned};
 use symcoll_core::{CallKind, Signature};
-use symcoll_cpu::{Engine, Group};
+use symcoll_cpu::Engine;
 
-use crate::{Error, Result, Team};
+use crate::allocate::Report;
+use crate::{Cause, Context, Error, Result, Team};
 
 impl Team {
     /// Splits this team into one team for each `colour`, ordered by `key` and then by rank.
@@ -22,7 +22,7 @@ impl Team {
         let mut members =
             Vec::from_iter((0..self.size()).filter(|rank| choices[2 * rank] == colour));
         members.sort_by_key(|rank| choices[2 * rank + 1] as i64);
-        let team = self.form(signature, &members)?;
+        let team = self.form(&members, |own| self.exchange(signature, own))?;
         team.ok_or_else(|| Error::Invalid("a member took no part in a split".into()))
     }
 
@@ -32,7 +32,7 @@ impl Team {
         if width == 0 {
             return Err(self.refuse(Error::Invalid("split_2d: a row cannot have 0 ranks".into())));
         }
-        self.exchange(Signature::new(CallKind::Split).list(&[width]), &[])?;
+        self.exchange(Signature::new(CallKind::Split).list(&[width]), &[0u8])?;
         Ok((self.split(self.rank() / width, 0)?, self.split(self.rank() % width, 0)?))
     }
 
@@ -51,34 +51,77 @@ impl Team {
     /// The team of `ranks`, numbered in that order. Every member of this team passes the same
     /// list, and those that are not on it get `None`.
     pub fn subteam(&self, ranks: &[usize]) -> Result<Option<Team>> {
-        let mut is_listed = vec![false; self.size()];
-        for &rank in ranks {
-            let problem = match is_listed
-                .get_mut(rank)
-                .map(|listed| std::mem::replace(listed, true))
-            {
-                Some(false) => continue,
-                Some(true) => format!("subteam: rank {rank} is listed twice"),
-                None => format!("subteam: there is no rank {rank} in a team of {}", self.size()),
-            };
-            return Err(self.refuse(Error::Invalid(problem)));
-        }
-        self.form(Signature::new(CallKind::Split).list(ranks), ranks)
+        self.check_members(ranks).map_err(|error| self.refuse(error))?;
+        let signature = Signature::new(CallKind::Split).list(ranks);
+        self.form(ranks, |own| self.exchange(signature, own))
     }
 
     /// After a failure, forms a working team of the members that call this, in their old order.
     ///
     /// It waits for each member until that one calls, dies, leaves, or outlasts the timeout. This
-    /// team stays failed. Its buffers work on the new one; its windows can only be read locally.
+    /// team fails, if it has not, and so do those split from it. Their buffers work on the new
+    /// team; their windows can only be read locally.
     pub fn shrink(&self) -> Result<Team> {
         Ok(Team::new(Engine::new(self.group.shrink()?)))
     }
+}
 
-    fn form(&self, signature: Signature, members: &[usize]) -> Result<Option<Team>> {
+impl Context {
+    /// [`Team::subteam`] in which only `ranks` take part, this rank among them.
+    ///
+    /// They meet through messages with `tag`, which no other message under way may have.
+    pub fn subteam_among(&self, ranks: &[usize], tag: u64) -> Result<Team> {
+        self.check_members(ranks)?;
+        let absent =
+            || Error::Invalid(format!("subteam: rank {} is not on its own list", self.rank()));
+        ranks.contains(&self.rank()).then_some(()).ok_or_else(absent)?;
+        let gather = |own: &[Report]| {
+            let list = Signature::new(CallKind::Split).list(ranks);
+            let message = [cast_slice(&list.0), cast_slice::<_, u8>(own)].concat();
+            ranks.iter().try_for_each(|&rank| self.send(&message, rank, tag))?;
+            let (mut reports, mut answer) = (vec![Report::zeroed(); self.size()], message.clone());
+            for &rank in ranks {
+                self.recv(&mut answer, rank, tag)?;
+                let (theirs, report) = answer.split_at(size_of_val(&list));
+                let theirs = Signature(pod_read_unaligned(theirs));
+                if theirs != list {
+                    self.group.fail(
+                        "subteam".into(),
+                        Cause::mismatch((self.rank(), list), (rank, theirs)),
+                    );
+                }
+                reports[rank] = pod_read_unaligned(report);
+            }
+            self.check().map(|()| reports)
+        };
+        self.form(ranks, gather)?.ok_or_else(absent)
+    }
+
+    fn check_members(&self, ranks: &[usize]) -> Result<()> {
+        let mut is_listed = vec![false; self.size()];
+        ranks.iter().try_for_each(|&rank| {
+            Err(Error::Invalid(
+                match is_listed.get_mut(rank).map(|listed| std::mem::replace(listed, true)) {
+                    Some(false) => return Ok(()),
+                    Some(true) => format!("subteam: rank {rank} is listed twice"),
+                    None => {
+                        format!("subteam: there is no rank {rank} in a team of {}", self.size())
+                    }
+                },
+            ))
+        })
+    }
+
+    fn form(
+        &self,
+        members: &[usize],
+        gather: impl Fn(&[Report]) -> Result<Vec<Report>>,
+    ) -> Result<Option<Team>> {
+        self.check()?;
         let job = self.group.job();
         let rank = members.iter().position(|&member| member == self.rank());
         let reservation = rank.map(|_| job.reserve_team(members.len())).transpose();
-        let block = self.assemble(signature, members, reservation)?;
+        let block = self.assemble(members, reservation, gather)?;
         Ok(block.zip(rank).map(|(block, rank)| {
             let name = match members {
                 [first, second, .., last] if members.len() > 6 => {
@@ -86,7 +129,7 @@ impl Team {
                 }
                 _ => format!("{}{members:?}", self.name()),
             };
-            Team::new(Engine::new(Group::new(Arc::clone(job), block, rank, name)))
+            Team::new(Engine::new(self.group.child(block, rank, name)))
         }))
     }
 }

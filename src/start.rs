@@ -1,10 +1,13 @@
 //! Joining a job.
 
 use std::panic::resume_unwind;
+use std::sync::Mutex;
 use std::thread;
 
+use symcoll_core::rendezvous::Tombstone;
 use symcoll_cpu::Job;
 
+use crate::helper::lock;
 use crate::{Error, Identity, JobId, Launcher, Result, Settings, Team};
 
 /// Meets the other ranks of this job, and returns the team of them all.
@@ -48,12 +51,19 @@ pub fn run_threads<R: Send>(
     let job = JobId::random()?;
     let identities = (0..size.max(1)).map(|rank| Identity::new(job.clone(), rank, size));
     let identities = identities.collect::<Result<Vec<_>>>()?;
+    // Without a tombstone, the others would wait for a rank that could not start.
+    let tombstones = Mutex::new(Vec::new());
+    let bury = |rank| lock(&tombstones).extend(Tombstone::new(&job, rank));
     thread::scope(|scope| {
         let start = |identity: &Identity| {
-            let (identity, settings, rank) = (identity.clone(), settings.clone(), &rank);
+            let (number, identity, settings, rank) =
+                (identity.rank(), identity.clone(), settings.clone(), &rank);
             thread::Builder::new()
-                .name(format!("rank {}", identity.rank()))
-                .spawn_scoped(scope, move || rank(init_with(&identity, settings)?))
+                .name(format!("rank {number}"))
+                .spawn_scoped(scope, move || {
+                    rank(init_with(&identity, settings).inspect_err(|_| bury(number))?)
+                })
+                .inspect_err(|_| bury(number))
                 .map_err(|error| Error::Exhausted(format!("cannot start {size} threads: {error}")))
         };
         let threads = identities.iter().map(start).collect::<Result<Vec<_>>>()?;

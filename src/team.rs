@@ -85,8 +85,10 @@ impl Team {
 
     /// Gives a call with bad arguments its place in the order, so that no peer pairs its own call
     /// with this rank's next one. If all ranks refuse alike, the team goes on.
+    ///
+    /// A binding calls this for a collective that it turns down itself. It returns the error to give.
     #[cold]
-    pub(crate) fn refuse(&self, error: Error) -> Error {
+    pub fn refuse(&self, error: Error) -> Error {
         let posted = self.with_engine(|engine| {
             let nothing = (Buffers::InPlace(&mut []), &Extents::default());
             let posted = engine.run(Signature::new(CallKind::Refused), None, nothing, |steps| {

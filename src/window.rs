@@ -18,10 +18,10 @@ use crate::{Element, Error, Result};
 /// Dropping it never waits. The memory is freed once every member has dropped its own.
 pub struct Window<T> {
     pub(crate) group: Arc<Group>,
-    pub(crate) block: Block,
+    pub(crate) block: Arc<Block>,
     count: usize,
     /// Counts the searches of this window, so that each starts somewhere else.
-    pub(crate) searches: AtomicU64,
+    pub(crate) searches: Arc<AtomicU64>,
     element: PhantomData<T>,
 }
 
@@ -36,8 +36,8 @@ pub struct Slot<'a, T> {
 }
 
 impl<T: Element> Window<T> {
-    pub(crate) fn new(group: Arc<Group>, block: Block, count: usize) -> Self {
-        Self { group, block, count, searches: AtomicU64::new(0), element: PhantomData }
+    pub(crate) fn new(group: Arc<Group>, block: Arc<Block>, count: usize) -> Self {
+        Self { group, block, count, searches: Arc::default(), element: PhantomData }
     }
 
     /// The number of elements in each rank's copy.
@@ -50,6 +50,19 @@ impl<T: Element> Window<T> {
         self.count == 0
     }
 
+    /// The same memory, as elements of another type. It is freed once all its views are dropped.
+    pub fn cast<U: Element>(&self) -> Window<U> {
+        let (group, block, searches) =
+            (self.group.clone(), self.block.clone(), self.searches.clone());
+        Window {
+            group,
+            block,
+            count: self.count * size_of::<T>() / size_of::<U>(),
+            searches,
+            element: PhantomData,
+        }
+    }
+
     /// The element at `index`, for a signal or an atomic operation.
     pub fn at(&self, index: usize) -> Slot<'_, T> {
         Slot { window: self, index }
@@ -59,6 +72,9 @@ impl<T: Element> Window<T> {
     #[inline]
     pub fn read(&self, offset: usize, target: &mut [T]) -> Result<()> {
         let source = self.remote("read", offset, target.len(), self.group.rank())?;
+        if self.group.is_inherited() {
+            return Err(Error::Forked);
+        }
         self.group.read(bytemuck::cast_slice_mut(target), source);
         Ok(())
     }

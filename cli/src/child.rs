@@ -1,11 +1,11 @@
-//! What a rank's process does between fork and exec.
+//! The system calls that prepare for a rank's process.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, getpid, getppid};
 
 /// Has `command` run on `cores`, with no signal blocked, and die if this process does.
@@ -21,4 +21,10 @@ pub fn prepare(command: &mut Command, cores: Option<CpuSet>) {
     };
     // SAFETY: the closure makes only system calls, which is allowed after a fork.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Undoes an inherited wish to ignore SIGCHLD, under which the kernel would discard exit statuses.
+pub fn expect_exits() -> nix::Result<()> {
+    // SAFETY: the default action is no handler.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)
 }

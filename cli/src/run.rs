@@ -73,6 +73,7 @@ impl Drop for Running {
 /// Returns the status of the first rank to fail.
 pub fn main(arguments: &Arguments) -> Outcome {
     let watched = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
+    child::expect_exits()?;
     watched.thread_block()?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let job = JobId::random()?;

@@ -47,6 +47,7 @@ fn run_names_the_rank_that_fails_and_ends_the_others() {
         137,
         "SIGKILL",
     );
+    fails("exec env --ignore-signal=CHLD $S run -n 2 -- false", 1, "failed with exit status: 1");
     fails("$S run -n 2 -- /no/such/program", 1, "cannot start /no/such/program");
     fails("$S run -n 1025 -- true", 2, "from 1 to 1024");
 }

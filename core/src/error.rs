@@ -81,6 +81,9 @@ pub enum Cause {
     /// Ranks that the call needs have closed or dropped the team.
     #[error("{} left the team without making the matching call", RankList(ranks))]
     Left { ranks: Vec<usize> },
+    /// A rank has gone without saying that it had sent all it meant to.
+    #[error("rank {rank} ended without calling close, and this wait may have been for it")]
+    Unclosed { rank: usize },
     /// A wait outlasted the timeout.
     #[error(
         "rank {rank} gave up after waiting {} for {} (SYMCOLL_TIMEOUT sets the limit)",

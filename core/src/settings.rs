@@ -99,11 +99,15 @@ impl Default for Settings {
 impl Settings {
     /// The defaults, changed by this process's environment.
     pub fn from_env() -> Result<Self> {
-        let mut settings = Self::default();
+        Self::default().with_env()
+    }
+
+    /// These settings, changed by this process's environment.
+    pub fn with_env(mut self) -> Result<Self> {
         for (name, value) in std::env::vars_os() {
-            settings.set(&name.to_string_lossy(), &value.to_string_lossy())?;
+            self.set(&name.to_string_lossy(), &value.to_string_lossy())?;
         }
-        Ok(settings)
+        Ok(self)
     }
 
     /// Applies one environment variable. A blank value, or a name that is no setting, does nothing.

@@ -9,7 +9,15 @@ use crate::{DType, Op, OpKind};
 
 /// The calls that all members of a team make together.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr, strum::IntoStaticStr,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::Display,
+    strum::FromRepr,
+    strum::IntoStaticStr,
+    strum::EnumString,
 )]
 #[strum(serialize_all = "snake_case")]
 #[repr(u8)]

@@ -44,6 +44,8 @@ pub fn splits(world: &Team) -> Result<()> {
     )?;
     let list = Vec::from_iter([4, 0, 3].into_iter().filter(|&rank| rank < size));
     has_members(world.subteam(&list)?, world, &list)?;
+    let among = list.contains(&rank).then(|| world.subteam_among(&list, 9)).transpose()?;
+    has_members(among, world, &list)?;
     has_members(world.subteam(&[])?, world, &[])
 }
 

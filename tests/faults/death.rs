@@ -96,6 +96,7 @@ fn a_rank_that_has_done_its_part_may_exit() {
         if world.rank() == 0 {
             world.send(&value, 1, 0)?;
             world.broadcast(&mut value, 0)?;
+            world.expect_exit();
             return Ok(());
         }
         pause(200);
@@ -105,6 +106,7 @@ fn a_rank_that_has_done_its_part_may_exit() {
             world.recv(&mut value, 0, 0)?;
             pause(50);
             world.signal_op(signals.at(0), Signal::Set(1), 2)?;
+            world.close()?;
         } else {
             signals.wait_until(0, Cmp::Eq, 1)?;
             fails(
@@ -129,6 +131,36 @@ fn a_collective_fails_if_it_needs_a_rank_that_left() {
         world.barrier()
     });
     job.succeeds_without(&[]);
+}
+
+#[test]
+fn a_signal_wait_fails_if_a_rank_left_without_closing() {
+    let mut job = Launch::new(3).start(|| {
+        let world = symcoll::init()?;
+        let signals = world.signals(1)?;
+        if world.rank() < 2 {
+            fails(signals.wait(0, 0), &["rank 2 ended without calling close"]);
+        }
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+}
+
+/// Rank 0 is waiting on a team that has no dead member, and there is room for one buffer only.
+#[test]
+fn shrink_frees_the_ranks_and_the_memory_that_the_dead_held_up() {
+    let mut job = Launch::new(4).set("SYMCOLL_MEMORY_LIMIT", "48M").start(|| {
+        let world = symcoll::init()?;
+        let ((row, column), buffer) = (world.split_2d(2)?, world.buffer::<u8>(30 << 20)?);
+        if world.rank() == 3 {
+            pause(50);
+            die();
+        }
+        fails(row.barrier().and_then(|()| column.barrier()), &["rank", "died"]);
+        drop(buffer);
+        world.shrink()?.buffer::<u8>(30 << 20).map(drop)
+    });
+    job.succeeds_without(&[3]);
 }
 
 #[test]

@@ -25,6 +25,7 @@ fn a_child_cannot_harm_the_team() {
                     world.barrier(),
                     world.buffer::<u8>(1).map(drop),
                     world.put_one(window.at(0), 9, 0),
+                    window.read(0, &mut [0]),
                     window.wait(0, 0).map(drop),
                     world.send(&[9u8], 0, 0),
                     world.start(|team| team.barrier()).wait(),

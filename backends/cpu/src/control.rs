@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use symcoll_core::steps::{LINE, RING_DEPTH, SLOTS, tile_capacity};
 
+use crate::memory::Releases;
 use crate::protocol::{Cursor, Doorbell, Entry};
 
-/// What a member keeps for a team of up to 64 ranks, less the line that counts its holders.
-const BUDGET: usize = (1 << 20) - LINE;
+/// What a member keeps for a team of up to 64 ranks, less what records its holders.
+const BUDGET: usize = (1 << 20) - size_of::<Releases>();
 
 /// The start of a member's memory.
 #[repr(C)]
@@ -33,6 +34,9 @@ impl Member {
     pub const PANICKED: u32 = 4;
     /// It has seen the team's failure, and touches no peer's buffer again.
     pub const HALTED: u32 = 8;
+
+    /// It left by closing the team.
+    pub const CLOSED: u32 = 16;
 
     pub const EVICTED: u64 = u64::MAX;
 }

@@ -159,7 +159,8 @@ impl<'a> Executor<'a> {
         // A peer that has not posted will see the failure before it writes anything.
         let may_write = |rank: usize| {
             self.memory.entry(rank).stage(self.call) == POSTED
-                && group.absence(rank, Member::HALTED).is_none()
+                && group.member(rank).flags.load(SeqCst) & Member::HALTED == 0
+                && !group.job.presence(group.job_rank(rank)).has_ended()
         };
         let started = Instant::now();
         while is_output_offered && (0..group.size()).any(may_write) {
@@ -299,8 +300,8 @@ impl Steps for Executor<'_> {
     #[inline(always)]
     fn signal(&mut self, stage: Stage) {
         let entry = self.memory.entry(self.rank());
-        // Streaming stores to this rank's own output can wait until the end of the call.
-        if self.streams && self.offer[3] != 0 {
+        // Only a direct call streams to peers. Others can finish streaming when they end.
+        if self.streams && self.offer[0] != 0 {
             finish_streaming();
         }
         if !std::mem::replace(&mut self.is_posted, true) {

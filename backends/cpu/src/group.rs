@@ -1,8 +1,9 @@
 //! One rank's share of a team: who its members are, how they stand, and whether it has failed.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::fence;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
 
 use symcoll_core::{Cause, Error, Failure, Halted, Result};
 
@@ -32,19 +33,39 @@ pub struct Group {
     pub(crate) layout: Layout,
     rank: usize,
     name: String,
+    /// The teams that it was split from.
+    pub(crate) ancestors: Vec<Weak<Self>>,
     /// Keeps two threads from writing this member's failure at once.
     failing: Mutex<()>,
+    /// In microseconds.
+    timeout: AtomicU64,
 }
 
 impl Group {
-    /// The name of the team of all ranks.
-    pub(crate) const WORLD: &str = "world";
+    /// The team of all ranks.
+    pub(crate) fn world(job: Arc<Job>, block: Block) -> Arc<Self> {
+        let rank = job.rank;
+        Self::new(job, block, rank, "world".into(), Vec::new())
+    }
 
-    /// The team whose members reserved `block` with [`Job::reserve_team`].
-    pub fn new(job: Arc<Job>, block: Block, rank: usize, name: String) -> Arc<Self> {
-        job.teams.fetch_add(1, Relaxed);
-        let layout = Layout::new(block.members());
-        Arc::new(Self { job, block, layout, rank, name, failing: Mutex::new(()) })
+    /// A part of this team, whose members reserved `block` with [`Job::reserve_team`].
+    pub fn child(self: &Arc<Self>, block: Block, rank: usize, name: String) -> Arc<Self> {
+        let ancestors = [&self.ancestors[..], &[Arc::downgrade(self)]].concat();
+        Self::new(Arc::clone(&self.job), block, rank, name, ancestors)
+    }
+
+    pub(crate) fn new(
+        job: Arc<Job>,
+        block: Block,
+        rank: usize,
+        name: String,
+        ancestors: Vec<Weak<Self>>,
+    ) -> Arc<Self> {
+        let (layout, failing) = (Layout::new(block.members()), Mutex::new(()));
+        let timeout = AtomicU64::new(microseconds(job.settings.timeout));
+        let group = Arc::new(Self { job, block, layout, rank, name, ancestors, failing, timeout });
+        group.job.teams().push(Arc::downgrade(&group));
+        group
     }
 
     /// This rank's number in the team.
@@ -74,6 +95,16 @@ impl Group {
     #[inline(always)]
     pub fn job_rank(&self, rank: usize) -> usize {
         self.block.job_rank(rank)
+    }
+
+    /// How long this rank waits.
+    pub fn timeout(&self) -> Duration {
+        Duration::from_micros(self.timeout.load(Relaxed))
+    }
+
+    /// Changes [`Self::timeout`], and returns what it was.
+    pub fn set_timeout(&self, timeout: Duration) -> Duration {
+        Duration::from_micros(self.timeout.swap(microseconds(timeout), Relaxed))
     }
 
     /// Whether the caller is a forked child of this rank.
@@ -133,9 +164,9 @@ impl Group {
 
     /// Says that this rank will do nothing more on the team, or on any if this is the world.
     pub fn close(&self) {
-        self.raise(Member::LEFT);
-        if self.name == Self::WORLD {
-            self.job.presence(self.job.rank).close();
+        self.raise(Member::LEFT | Member::CLOSED);
+        if self.ancestors.is_empty() {
+            self.job.expect_exit();
         }
     }
 
@@ -174,6 +205,14 @@ impl Group {
         meant_to.then(|| Cause::Left { ranks: vec![rank] })
     }
 
+    /// Whether `rank` has ended with neither this team nor its world closed.
+    pub(crate) fn is_unclosed(&self, rank: usize) -> bool {
+        let presence = self.job.presence(self.job_rank(rank));
+        presence.has_ended()
+            && !presence.has_closed()
+            && self.member(rank).flags.load(SeqCst) & Member::CLOSED == 0
+    }
+
     fn wake_everyone(&self) {
         for rank in 0..self.size() {
             self.member(rank).doorbell.ring();
@@ -184,9 +223,12 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.job.teams.fetch_sub(1, Relaxed);
         self.raise(Member::LEFT);
     }
+}
+
+fn microseconds(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
 /// Makes a cause fit in [`Member::failure`].

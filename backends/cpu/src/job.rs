@@ -1,9 +1,9 @@
 //! One rank's share of a job: the heap, the roster of all ranks, and the cores.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use symcoll_core::limits::MAX_TEAMS;
 use symcoll_core::rendezvous::{Identity, Meeting};
@@ -40,11 +40,6 @@ pub struct Presence {
 impl Presence {
     pub fn has_ended(&self) -> bool {
         keeper::has_ended(&self.life)
-    }
-
-    /// Tells the peers that when this rank exits, it will have meant to.
-    pub fn close(&self) {
-        self.closed.store(1, Release);
     }
 
     pub fn has_closed(&self) -> bool {
@@ -89,7 +84,7 @@ pub struct Job {
     pub(crate) muscle: Muscle,
     pub(crate) manners: Manners,
     pub(crate) last_cache: usize,
-    pub(crate) teams: AtomicUsize,
+    teams: Mutex<Vec<Weak<Group>>>,
     roster: Arc<Mapping>,
     _keeper: Keeper,
 }
@@ -108,17 +103,19 @@ impl Job {
             Ok(file.into())
         })?;
         let file = Arc::new(SharedFile::from(file));
-        let heap = Arc::new(Heap::new(Arc::clone(&file), rank, size, settings.memory_limit));
         let (first_cache, last_cache) = cores::caches();
 
-        let (roster, keeper, reservation) = meeting.agree((|| {
+        let (roster, keeper, heap, reservation) = meeting.agree((|| {
             let roster =
                 Arc::new(Mapping::new(&file, roster_bytes).map_err(lacking("address space"))?);
             let keeper = Keeper::start(Arc::clone(&roster), rank * size_of::<Presence>())
                 .map_err(lacking("a thread with a robust futex"))?;
+            let ranks = Arc::clone(&roster);
+            let has_ended = Box::new(move |rank| row(&ranks, rank).has_ended());
+            let heap = Arc::new(Heap::new(file, rank, size, settings.memory_limit, has_ended));
             let reservation = heap.reserve(Layout::new(size).bytes, size)?;
             row(&roster, rank).fill(&settings, &reservation, first_cache);
-            Ok((roster, keeper, reservation))
+            Ok((roster, keeper, heap, reservation))
         })())?;
 
         let rows = Vec::from_iter((0..size).map(|rank| row(&roster, rank)));
@@ -145,7 +142,7 @@ impl Job {
         let job = Self {
             muscle: Muscle::new(Processor::detect(settings.simd), threads),
             manners: Manners::new(platform.crowded, shares[rank]),
-            teams: AtomicUsize::new(0),
+            teams: Mutex::default(),
             settings,
             platform,
             rank,
@@ -154,7 +151,7 @@ impl Job {
             roster,
             _keeper: keeper,
         };
-        Ok(Engine::new(Group::new(Arc::new(job), block, rank, Group::WORLD.into())))
+        Ok(Engine::new(Group::world(Arc::new(job), block)))
     }
 
     /// Sets aside this rank's part of an allocation among `members` ranks.
@@ -164,13 +161,25 @@ impl Job {
 
     /// Sets aside this rank's part of a new team of `members` ranks.
     pub fn reserve_team(&self, members: usize) -> Result<Reservation> {
-        if self.teams.load(Relaxed) >= MAX_TEAMS {
+        if self.teams().len() >= MAX_TEAMS {
             let rank = self.rank;
             return Err(Error::Exhausted(format!(
                 "rank {rank} is in {MAX_TEAMS} teams, which is the limit"
             )));
         }
         self.reserve(Layout::new(members).bytes, members)
+    }
+
+    /// The teams that this rank is in.
+    pub(crate) fn teams(&self) -> MutexGuard<'_, Vec<Weak<Group>>> {
+        let mut teams = self.teams.lock().unwrap_or_else(PoisonError::into_inner);
+        teams.retain(|team| team.strong_count() > 0);
+        teams
+    }
+
+    /// Tells the peers that when this rank exits, it will have meant to.
+    pub fn expect_exit(&self) {
+        self.presence(self.rank).closed.store(1, Release);
     }
 
     #[inline(always)]

@@ -4,37 +4,33 @@
 //! or a peer writes that it is evicted. The members whose words hold offsets are the new team, and
 //! every one of them reads the same words.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 
 use symcoll_core::{Cause, Error, Failure, Result};
 
-use crate::control::Member;
+use crate::control::{Layout, Member};
 use crate::protocol::Doorbell;
 use crate::waiting::{Clock, Watch};
-use crate::{Group, Site};
+use crate::{Group, Reservation, Site};
 
 impl Group {
     /// The team of the members that call this, rather than die, leave or outlast the timeout.
-    pub fn shrink(&self) -> Result<Arc<Self>> {
+    pub fn shrink(self: &Arc<Self>) -> Result<Arc<Self>> {
         if self.is_inherited() {
             return Err(Error::Forked);
         }
         let rank = self.rank();
-        // Peers that are in some other call must come out of it.
-        let absence = (0..self.size()).find_map(|peer| self.absence(peer, Member::RETIRED));
-        let aborted = Cause::Aborted { rank, reason: "it is shrinking the team".into() };
-        self.fail("shrink".into(), absence.unwrap_or(aborted));
+        self.interrupt_calls();
 
         // The number of survivors is not known yet, and the layout's size does not grow evenly.
-        let sizes = (1..=self.size()).map(|size| (crate::control::Layout::new(size).bytes, size));
-        let reservation = self.job.reserve_team(sizes.max().map_or(1, |(_, size)| size))?;
+        let sizes = (1..=self.size()).map(|size| (Layout::new(size).bytes, size));
+        let reservation = self.job.reserve_team(sizes.max().map_or(1, |(_, size)| size));
         let member = self.member(rank);
-        if member
-            .successor
-            .compare_exchange(0, reservation.offset() as u64, SeqCst, SeqCst)
-            .is_err()
-        {
+        let answer = reservation.as_ref().map_or(Member::EVICTED, |own| own.offset() as u64);
+        let is_in_time = member.successor.compare_exchange(0, answer, SeqCst, SeqCst).is_ok();
+        let reservation = reservation?;
+        if !is_in_time {
             reservation.cancel();
             return Err(Error::Invalid(format!(
                 "shrink: team \"{}\" has shrunk without this call",
@@ -43,6 +39,41 @@ impl Group {
         }
         member.doorbell.ring();
 
+        // Peers count on this rank from here, so if it gives up, it must leave their new team.
+        let start = self.job.heap.region(
+            self.job.rank,
+            reservation.offset()..reservation.offset() + size_of::<Member>(),
+        );
+        let shrunk = self.agree_on_successor(reservation);
+        if let (Err(_), Ok(start)) = (&shrunk, start) {
+            start.get::<Member>(0).flags.store(Member::LEFT, SeqCst);
+        }
+        shrunk
+    }
+
+    /// Fails this team and those split from it, so that peers come out of their calls.
+    fn interrupt_calls(self: &Arc<Self>) {
+        let absence =
+            |team: &Self| (0..team.size()).find_map(|peer| team.absence(peer, Member::RETIRED));
+        let cause = absence(self).map_or_else(
+            || "it is shrinking".into(),
+            |absence| format!("it is shrinking, as {absence}"),
+        );
+        let teams = Vec::from_iter(self.job.teams().iter().filter_map(Weak::upgrade));
+        let is_kin = |team: &&Arc<Self>| {
+            Arc::ptr_eq(team, self)
+                || team.ancestors.iter().any(|above| above.as_ptr() == Arc::as_ptr(self))
+        };
+        for team in teams.iter().filter(is_kin) {
+            let aborted = Cause::Aborted {
+                rank: team.rank(),
+                reason: format!("on team \"{}\" {cause}", self.name()),
+            };
+            team.fail("shrink".into(), absence(team).unwrap_or(aborted));
+        }
+    }
+
+    fn agree_on_successor(&self, reservation: Reservation) -> Result<Arc<Self>> {
         let undecided = Undecided(self);
         let mut look = || undecided.evict(|peer| self.absence(peer, Member::RETIRED).is_some());
         match self.sleep_until(&undecided, &mut look, Clock::start(), &|| Ok(())) {
@@ -58,9 +89,15 @@ impl Group {
         };
         let part = |peer| Some((self.job_rank(peer), offset(peer)? as usize));
         let parts = Vec::from_iter((0..self.size()).filter_map(part));
-        let new_rank = (0..rank).filter_map(offset).count();
+        let new_rank = (0..self.rank()).filter_map(offset).count();
         let name = format!("{}/shrunk", self.name());
-        Ok(Self::new(Arc::clone(&self.job), reservation.into_block(&parts)?, new_rank, name))
+        Ok(Self::new(
+            Arc::clone(&self.job),
+            reservation.into_block(&parts)?,
+            new_rank,
+            name,
+            self.ancestors.clone(),
+        ))
     }
 }
 

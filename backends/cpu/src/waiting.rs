@@ -109,7 +109,7 @@ impl Group {
         if (settings.interrupted)() {
             return Some(Cause::Interrupted { rank });
         }
-        let after = settings.timeout;
+        let after = self.timeout();
         (waited >= after).then(|| Cause::Timeout { rank, after, awaited: watch.awaited() })
     }
 
@@ -148,7 +148,7 @@ impl Group {
             return Ok(Some(found));
         }
         match (AtHome { group: self, call, peer }).obstacle() {
-            Some(cause) if peer.is_some() || matches!(cause, Cause::Died { .. }) => {
+            Some(cause) if peer.is_some() || !matches!(cause, Cause::Left { .. }) => {
                 look().map(Some).ok_or_else(|| self.fail(call.into(), cause))
             }
             _ => Ok(None),
@@ -203,7 +203,7 @@ impl Watch for AtHome<'_> {
         self.peer.into_iter().collect()
     }
 
-    /// With no one peer to watch, any death is fatal, but a leaving only if nobody else remains.
+    /// With no one peer to watch, any end is fatal but a close, unless nobody else remains.
     fn obstacle(&self) -> Option<Cause> {
         let group = self.group;
         if let Some(peer) = self.peer {
@@ -212,6 +212,9 @@ impl Watch for AtHome<'_> {
         let mut left = Vec::new();
         for peer in (0..group.size()).filter(|&peer| peer != group.rank()) {
             match group.absence(peer, Member::LEFT) {
+                Some(Cause::Left { .. }) if group.is_unclosed(peer) => {
+                    return Some(Cause::Unclosed { rank: peer });
+                }
                 Some(Cause::Left { .. }) => left.push(peer),
                 Some(death) => return Some(death),
                 None => {}

@@ -81,10 +81,8 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         if !self.heap.is_inherited() {
-            for part in &self.parts {
-                let range = part.offset..part.offset + self.length;
-                self.heap.release(part.job_rank, range, self.parts.len());
-            }
+            let range = |part: &Part| (part.job_rank, part.offset..part.offset + self.length);
+            self.heap.release(&Vec::from_iter(self.parts.iter().map(range)));
         }
     }
 }

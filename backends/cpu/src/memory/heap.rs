@@ -5,21 +5,17 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::param::page_size;
 use symcoll_core::arena::{Arena, SEGMENTS, segment_of, segment_range};
 use symcoll_core::limits::MAX_ALLOCATION;
-use symcoll_core::steps::LINE;
 use symcoll_core::{Error, Result};
 
-use super::{Mapping, Region, SharedFile, fork};
+use super::{Mapping, Region, Releases, SharedFile, fork};
 use crate::host;
-
-/// What a block's last line holds once every member has dropped it. Until then it counts them.
-const RELEASED: u64 = u64::MAX;
 
 /// Pages are committed this many bytes at a time, with a look at what the host has left between.
 const COMMIT_STEP: usize = 32 << 20;
@@ -36,13 +32,17 @@ pub struct Heap {
     segments: Vec<[OnceLock<Mapping>; SEGMENTS]>,
     books: Mutex<Books>,
     has_detached: AtomicBool,
+    has_ended: HasEnded,
 }
+
+/// Whether a rank of the job has ended.
+type HasEnded = Box<dyn Fn(usize) -> bool + Send + Sync>;
 
 #[derive(Default)]
 struct Books {
     arena: Arena,
-    /// Blocks that this rank has dropped, and some peer has not.
-    dropped: Vec<Range<usize>>,
+    /// Blocks that this rank has dropped, and some peer has not, each with its members' job ranks.
+    dropped: Vec<(Range<usize>, Vec<usize>)>,
     /// Pages that are private to this process for good.
     detached: Vec<Range<usize>>,
 }
@@ -69,10 +69,25 @@ impl Reservation {
 }
 
 impl Heap {
-    pub fn new(file: Arc<SharedFile>, rank: usize, size: usize, limit: Option<usize>) -> Self {
+    pub fn new(
+        file: Arc<SharedFile>,
+        rank: usize,
+        size: usize,
+        limit: Option<usize>,
+        has_ended: HasEnded,
+    ) -> Self {
         let segments = (0..size).map(|_| Default::default()).collect();
         let (books, has_detached) = Default::default();
-        Self { file, rank, limit, generation: fork::generation(), segments, books, has_detached }
+        Self {
+            file,
+            rank,
+            limit,
+            generation: fork::generation(),
+            segments,
+            books,
+            has_detached,
+            has_ended,
+        }
     }
 
     /// Whether this process is a forked child of the one that joined the job.
@@ -92,7 +107,7 @@ impl Heap {
         if bytes > MAX_ALLOCATION {
             return Err(refuse(&format_args!("one allocation holds {MAX_ALLOCATION} at most")));
         }
-        let length = (bytes + LINE).next_multiple_of(page_size());
+        let length = (bytes + size_of::<Releases>()).next_multiple_of(page_size());
         let range = {
             let mut books = self.books();
             self.reclaim(&mut books);
@@ -151,30 +166,34 @@ impl Heap {
         Ok(())
     }
 
-    /// Gives up this rank's hold on the part of a block that `rank` owns. The last of `members` to
-    /// do so frees its pages, and the owner reuses its offsets when it next looks.
-    pub(super) fn release(&self, rank: usize, range: Range<usize>, members: usize) {
-        let Ok(releases) = self.releases(rank, &range) else { return };
-        if releases.fetch_add(1, SeqCst) + 1 == members as u64 {
-            let _ = self.file.discard(self.in_file(rank, range.start..range.end - page_size()));
-            releases.store(RELEASED, Release);
+    /// Gives up this rank's hold on a block, whose parts are each a job rank and a range. The last
+    /// member to do so frees a part's pages, and its owner reuses the offsets when it next looks.
+    pub(super) fn release(&self, parts: &[(usize, Range<usize>)]) {
+        let Some(own) = parts.iter().position(|part| part.0 == self.rank) else { return };
+        for (rank, range) in parts {
+            let discard = || {
+                drop(self.file.discard(self.in_file(*rank, range.start..range.end - page_size())))
+            };
+            self.releases(*rank, range)
+                .into_iter()
+                .for_each(|releases| releases.add(own, parts.len(), discard));
         }
-        if rank == self.rank {
-            let mut books = self.books();
-            books.dropped.push(range);
-            self.reclaim(&mut books);
-        }
+        let mut books = self.books();
+        books.dropped.push((parts[own].1.clone(), parts.iter().map(|part| part.0).collect()));
+        self.reclaim(&mut books);
     }
 
-    fn releases(&self, rank: usize, block: &Range<usize>) -> io::Result<&AtomicU64> {
-        Ok(self.region(rank, block.end - LINE..block.end)?.get(0))
+    fn releases(&self, rank: usize, block: &Range<usize>) -> io::Result<&Releases> {
+        Ok(self.region(rank, block.end - size_of::<Releases>()..block.end)?.get(0))
     }
 
     fn reclaim(&self, books: &mut Books) {
-        let is_released = |block: &mut Range<usize>| {
-            self.releases(self.rank, block).is_ok_and(|word| word.load(Acquire) == RELEASED)
+        let is_released = |(block, members): &mut (Range<usize>, Vec<usize>)| {
+            let has_ended = |member: usize| (self.has_ended)(members[member]);
+            self.releases(self.rank, block)
+                .is_ok_and(|releases| releases.is_complete(members.len(), has_ended))
         };
-        for block in Vec::from_iter(books.dropped.extract_if(.., is_released)) {
+        for (block, _) in Vec::from_iter(books.dropped.extract_if(.., is_released)) {
             self.free(books, block);
         }
     }

@@ -7,6 +7,7 @@ mod heap;
 mod mapping;
 mod mover;
 mod region;
+mod releases;
 
 pub use block::{Block, Exclusive};
 pub use file::SharedFile;
@@ -14,3 +15,4 @@ pub use heap::{Heap, Reservation};
 pub use mapping::Mapping;
 pub use mover::{Lines, Mover, Muscle};
 pub use region::Region;
+pub use releases::Releases;

@@ -55,7 +55,8 @@ impl Muscle {
 
     #[inline(always)]
     fn pool_for(&self, bytes: usize) -> Option<&ThreadPool> {
-        if bytes < 4 * TASK || self.threads == 1 {
+        // A worker of the program's own pool would run its other jobs, under our locks, meanwhile.
+        if bytes < 4 * TASK || self.threads == 1 || rayon::current_thread_index().is_some() {
             return None;
         }
         let builder = || ThreadPoolBuilder::new().thread_name(|_| "symcoll-kernel".into());

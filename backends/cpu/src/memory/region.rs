@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+use super::Releases;
 use crate::control::{Member, PipeEnds};
 use crate::job::Presence;
 use crate::protocol::Entry;
@@ -21,7 +22,7 @@ macro_rules! shared {
     )*};
 }
 
-shared!(AtomicU8, AtomicU16, AtomicU32, AtomicU64, Entry, Member, PipeEnds, Presence);
+shared!(AtomicU8, AtomicU16, AtomicU32, AtomicU64, Entry, Member, PipeEnds, Presence, Releases);
 
 /// Bytes that stay mapped for `'a`. Going out of bounds is a bug in this crate, and panics.
 #[derive(Clone, Copy)]

@@ -1,0 +1,142 @@
+//! A collective call from Python, turned into something that needs no Python to run.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use symcoll::{Buffers, Collective, DType, Op, Team};
+use symcoll_core::{CallKind, OpKind};
+
+use crate::errors::invalid;
+use crate::view::{Bytes, Class, Kind, View};
+
+/// The arguments of `Team.collective`, as Python gives them.
+pub struct Arguments<'a, 'py> {
+    pub name: &'a str,
+    pub input: Option<Bound<'py, PyAny>>,
+    pub output: Option<Bound<'py, PyAny>>,
+    pub op: Option<Bound<'py, PyAny>>,
+    pub root: Option<Bound<'py, PyAny>>,
+    pub counts: Option<Bound<'py, PyAny>>,
+}
+
+pub struct Call {
+    kind: CallKind,
+    dtype: DType,
+    op: Op,
+    root: usize,
+    counts: Vec<Vec<usize>>,
+    /// `None` in place.
+    input: Option<Bytes>,
+    output: Bytes,
+}
+
+impl Call {
+    /// The call, and the arrays that must outlive it. With no output it is in place.
+    pub fn new(arguments: &Arguments, rank: usize) -> PyResult<(Self, [Option<View>; 2])> {
+        let kind = arguments.name.parse().map_err(|_| invalid("there is no such collective"))?;
+        let root = arguments.root.as_ref().map_or(Ok(0), |root| root.extract())?;
+        let is_only_read = match kind {
+            CallKind::Broadcast | CallKind::Scatter => rank == root,
+            CallKind::Reduce | CallKind::Gather => rank != root,
+            _ => false,
+        };
+        let (input, output) = match (&arguments.input, &arguments.output) {
+            (Some(input), Some(output)) => (Some(View::new(input)?), Some(View::writable(output)?)),
+            (Some(both), None) if is_only_read => (None, Some(View::new(both)?)),
+            (Some(both), None) | (None, Some(both)) => (None, Some(View::writable(both)?)),
+            (None, None) => (None, None),
+        };
+        input.iter().zip(&output).try_for_each(|(input, output)| input.check_same_kind(output))?;
+        let element = output
+            .as_ref()
+            .map_or(Kind { dtype: DType::U8, lanes: 1, class: Class::Number }, |view| view.kind);
+
+        let mut counts: Vec<Vec<usize>> =
+            arguments.counts.as_ref().map_or(Ok(Vec::new()), |lists| lists.extract())?;
+        counts.iter_mut().flatten().for_each(|count| *count = count.saturating_mul(element.lanes));
+        let op = arguments.op.as_ref().map_or(Ok(Op::Sum), |op| operator(op, element))?;
+        let bytes = |view: &Option<View>| view.as_ref().map(|view| view.bytes);
+        let call = Self {
+            kind,
+            dtype: element.dtype,
+            op,
+            root,
+            counts,
+            input: bytes(&input),
+            output: bytes(&output).unwrap_or_default(),
+        };
+        Ok((call, [input, output]))
+    }
+
+    pub fn run(&self, team: &Team) -> symcoll::Result<()> {
+        let (op, root) = (self.op, self.root);
+        let list = |index: usize| self.counts.get(index).map_or(&[][..], Vec::as_slice);
+        let collective = match self.kind {
+            CallKind::Allreduce => Collective::Allreduce(op),
+            CallKind::Broadcast => Collective::Broadcast { root },
+            CallKind::Alltoall => Collective::Alltoall,
+            CallKind::Alltoallv => Collective::Alltoallv { send: list(0), receive: list(1) },
+            CallKind::Allgather => Collective::Allgather,
+            CallKind::Allgatherv => Collective::Allgatherv(list(0)),
+            CallKind::ReduceScatter => Collective::ReduceScatter(op),
+            CallKind::ReduceScatterv => Collective::ReduceScatterv(op, list(0)),
+            CallKind::Reduce => Collective::Reduce { op, root },
+            CallKind::Gather => Collective::Gather { root },
+            CallKind::Scatter => Collective::Scatter { root },
+            CallKind::Scan => Collective::Scan(op),
+            _ => Collective::Barrier,
+        };
+        let (mut output, call) =
+            (self.output, |buffers: Buffers| team.collective(collective, self.dtype, buffers));
+        let Some(mut input) = self.input else { return call(Buffers::InPlace(output.as_mut())) };
+        let (read, written) = (input.addresses(), output.addresses());
+        if read.end <= written.start || written.end <= read.start {
+            return call(Buffers::Apart(input.as_ref(), output.as_mut()));
+        }
+        // Frameworks ask for in place by passing one array, or a block of one, twice.
+        let is_own_block = |block: Bytes, whole: Bytes| {
+            let length = block.addresses().len();
+            whole.part(team.rank() * length, length) == Some(block)
+                && whole.addresses().len() == team.size() * length
+        };
+        match self.kind {
+            CallKind::Allreduce | CallKind::Alltoall | CallKind::Scan if input == output => {
+                call(Buffers::InPlace(output.as_mut()))
+            }
+            CallKind::Allgather if is_own_block(input, output) => {
+                call(Buffers::InPlace(output.as_mut()))
+            }
+            CallKind::ReduceScatter if is_own_block(output, input) => {
+                call(Buffers::InPlace(input.as_mut()))
+            }
+            _ => call(Buffers::Apart(&Vec::from(input.as_ref()), output.as_mut())),
+        }
+    }
+}
+
+/// An operator's name, or a number by which to scale a sum.
+fn operator(op: &Bound<PyAny>, element: Kind) -> PyResult<Op> {
+    let op = match op.extract::<&str>() {
+        Ok(name) => {
+            let kind = name.parse::<OpKind>().or_else(|_| name.trim().to_lowercase().parse());
+            let unknown = || {
+                invalid(format!(
+                    "op must be sum, prod, min, max, avg, and, or, xor or a factor, not {name:?}"
+                ))
+            };
+            kind.ok()
+                .filter(|&kind| kind != OpKind::ScaledSum)
+                .ok_or_else(unknown)?
+                .with_factor(1.0)
+        }
+        Err(_) => Op::ScaledSum(op.extract()?),
+    };
+    match (element.class, op) {
+        (Class::Number, _) | (Class::Complex, Op::Sum | Op::Avg | Op::ScaledSum(_)) => Ok(op),
+        (Class::Bool, Op::Sum | Op::Max | Op::Or) => Ok(Op::Or),
+        (Class::Bool, Op::Prod | Op::Min | Op::And) => Ok(Op::And),
+        (Class::Bool, Op::Xor) => Ok(op),
+        _ => {
+            Err(PyTypeError::new_err(format!("{} is not defined for {element}", OpKind::from(op))))
+        }
+    }
+}

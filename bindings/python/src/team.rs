@@ -1,0 +1,224 @@
+//! A team that any Python thread may use.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use symcoll::{
+    Context, Error, F8E4M3, F8E5M2, Identity, JobId, Launcher, Receipt, Settings, bf16, f16,
+};
+
+use crate::allocation::Memory;
+use crate::collective::{Arguments, Call};
+use crate::errors::{in_handler, interrupted, invalid, raise, waiting};
+use crate::request::{Mapped, Request};
+use crate::view::View;
+use crate::with_type;
+
+/// [`with_type`] for every type of element.
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_type!($dtype, $T in scalars => $body, with_type!($dtype, $T in [F16 f16, BF16 bf16, F8E4M3 F8E4M3] => $body, {
+            type $T = F8E5M2;
+            $body
+        }))
+    };
+}
+
+#[pyclass(frozen, module = "symcoll._native")]
+pub struct Team {
+    pub context: Context,
+    /// `None` once closed.
+    team: Mutex<Option<symcoll::Team>>,
+}
+
+#[pyfunction]
+pub fn new_job_id() -> PyResult<String> {
+    Ok(JobId::random().map_err(raise)?.as_str().into())
+}
+
+/// Joins the job of `identity`, or else the launcher's. `SYMCOLL_TIMEOUT` overrides `timeout`.
+#[pyfunction]
+pub fn join(
+    py: Python,
+    identity: Option<(String, usize, usize)>,
+    timeout: Option<f64>,
+) -> PyResult<Team> {
+    let mut settings = Settings::default();
+    settings.interrupted = interrupted;
+    settings.timeout = timeout.map_or(Ok(settings.timeout), duration)?;
+    let world = waiting(py, || {
+        let identity = identity.map_or_else(Launcher::identity, |(job, rank, size)| {
+            Identity::new(job.into(), rank, size)
+        });
+        symcoll::init_with(&identity?, settings.with_env()?)
+    });
+    world.map(Team::from)
+}
+
+fn duration(seconds: f64) -> PyResult<Duration> {
+    let duration = if seconds == f64::INFINITY {
+        Some(Duration::MAX)
+    } else {
+        Duration::try_from_secs_f64(seconds).ok()
+    };
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| invalid(format!("a timeout must be positive, not {seconds}")))
+}
+
+impl From<symcoll::Team> for Team {
+    fn from(team: symcoll::Team) -> Self {
+        Self { context: team.context(), team: Mutex::new(Some(team)) }
+    }
+}
+
+impl Team {
+    fn with_slot<R: Send>(
+        &self,
+        py: Python,
+        call: impl FnOnce(&mut Option<symcoll::Team>) -> symcoll::Result<R> + Send,
+    ) -> PyResult<R> {
+        waiting(py, || match self.team.try_lock() {
+            Ok(mut team) => call(&mut team),
+            // In these two cases, whoever holds the lock will never release it.
+            Err(_) if self.context.check() == Err(Error::Forked) => Err(Error::Forked),
+            Err(_) if in_handler() => Err(Error::Invalid(
+                "a signal handler cannot use a team that is waiting; it can abort it".into(),
+            )),
+            Err(_) => call(&mut self.team.lock().unwrap_or_else(PoisonError::into_inner)),
+        })
+    }
+
+    pub fn with<R: Send>(
+        &self,
+        py: Python,
+        call: impl FnOnce(&symcoll::Team) -> symcoll::Result<R> + Send,
+    ) -> PyResult<R> {
+        self.with_slot(py, |team| {
+            call(team.as_ref().ok_or_else(|| Error::Invalid("the team is closed".into()))?)
+        })
+    }
+}
+
+#[pymethods]
+impl Team {
+    #[getter]
+    fn identity(&self) -> (usize, usize, &str, Vec<usize>) {
+        (self.context.rank(), self.context.size(), self.context.name(), self.context.world_ranks())
+    }
+
+    #[pyo3(signature = (blocks, name, input=None, output=None, op=None, root=None, counts=None, /))]
+    #[expect(
+        clippy::too_many_arguments,
+        reason = "positional arguments are the quickest from Python"
+    )]
+    fn collective<'py>(
+        &self,
+        py: Python<'py>,
+        blocks: bool,
+        name: &str,
+        input: Option<Bound<'py, PyAny>>,
+        output: Option<Bound<'py, PyAny>>,
+        op: Option<Bound<'py, PyAny>>,
+        root: Option<Bound<'py, PyAny>>,
+        counts: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Option<Request>> {
+        let (call, views) = match Call::new(
+            &Arguments { name, input, output, op, root, counts },
+            self.context.rank(),
+        ) {
+            Ok(checked) => checked,
+            Err(error) => return self.refuse(py).and(Err(error)),
+        };
+        if blocks {
+            return self.with(py, |team| call.run(team)).map(|()| None);
+        }
+        let started = self.with(py, |team| Ok(team.start(move |team| call.run(team))))?;
+        Ok(Some(Request::new(
+            Mapped(started, Box::new(|()| None)),
+            views.into_iter().flatten().collect(),
+        )))
+    }
+
+    /// Stands in for a collective call whose arguments are wrong.
+    fn refuse(&self, py: Python) -> PyResult<()> {
+        self.with(py, |team| {
+            drop(team.start(|team| Err::<(), _>(team.refuse(Error::Invalid(String::new())))));
+            Ok(())
+        })
+    }
+
+    fn send(&self, py: Python, array: &Bound<PyAny>, rank: usize, tag: u64) -> PyResult<Request> {
+        let view = View::new(array)?;
+        let (context, bytes, dtype) = (&self.context, view.bytes, view.kind.dtype);
+        let started =
+            py.detach(|| with_element!(dtype, T => context.start_send::<T, _>(bytes, rank, tag)));
+        Ok(Request::new(Mapped(started, Box::new(|_| None)), vec![view]))
+    }
+
+    fn recv(
+        &self,
+        py: Python,
+        array: &Bound<PyAny>,
+        rank: Option<usize>,
+        tag: u64,
+    ) -> PyResult<Request> {
+        let view = View::writable(array)?;
+        let (context, bytes, kind) = (&self.context, view.bytes, view.kind);
+        let started = py.detach(
+            || with_element!(kind.dtype, T => context.start_recv::<T, _>(bytes, rank, tag)),
+        );
+        let in_elements = move |(_, got): (_, Receipt)| {
+            Some(Receipt { count: got.count / kind.lanes.max(1), ..got })
+        };
+        Ok(Request::new(Mapped(started, Box::new(in_elements)), vec![view]))
+    }
+
+    fn allocate(&self, py: Python, bytes: usize) -> PyResult<Memory> {
+        Memory::new(self.context.clone(), self.with(py, |team| team.window(bytes))?)
+    }
+
+    fn split(&self, py: Python, colour: usize, key: i64) -> PyResult<Self> {
+        self.with(py, |team| team.split(colour, key)).map(Self::from)
+    }
+
+    fn subteam(&self, py: Python, ranks: Vec<usize>) -> PyResult<Option<Self>> {
+        Ok(self.with(py, |team| team.subteam(&ranks))?.map(Self::from))
+    }
+
+    fn subteam_among(&self, py: Python, ranks: Vec<usize>, tag: u64) -> PyResult<Self> {
+        waiting(py, || self.context.subteam_among(&ranks, tag)).map(Self::from)
+    }
+
+    fn shrink(&self, py: Python) -> PyResult<Self> {
+        self.with(py, symcoll::Team::shrink).map(Self::from)
+    }
+
+    /// With `settle`, waits for the peers to have made this rank's calls.
+    fn close(&self, py: Python, settle: bool) -> PyResult<()> {
+        self.with_slot(py, |team| {
+            team.take().filter(|_| settle).map_or(Ok(()), symcoll::Team::close)
+        })
+    }
+
+    fn set_timeout(&self, seconds: f64) -> PyResult<f64> {
+        Ok(self.context.set_timeout(duration(seconds)?).as_secs_f64())
+    }
+
+    fn abort(&self, reason: &str) {
+        self.context.abort(reason);
+    }
+
+    fn expect_exit(&self) {
+        self.context.expect_exit();
+    }
+
+    fn fence(&self) -> PyResult<()> {
+        self.context.fence().map_err(raise)
+    }
+
+    fn quiet(&self) -> PyResult<()> {
+        self.context.quiet().map_err(raise)
+    }
+}

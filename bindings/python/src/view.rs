@@ -1,0 +1,247 @@
+//! The memory of any Python array, without a copy.
+
+use std::ops::Range;
+
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use symcoll::DType;
+
+use crate::dlpack::{self, Taken};
+use crate::errors::invalid;
+
+/// An array's element: `lanes` of `dtype`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Kind {
+    pub dtype: DType,
+    pub lanes: usize,
+    pub class: Class,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Class {
+    Number,
+    Bool,
+    Complex,
+    /// Bytes that can be moved, but not reduced.
+    Opaque,
+}
+
+impl Kind {
+    /// The element with a DLPack type code and size.
+    fn new(code: u8, bytes: usize) -> Self {
+        use DType::*;
+        let by_size = |types: [Option<DType>; 4], bytes: usize| {
+            *types.get(bytes.trailing_zeros() as usize).filter(|_| bytes.is_power_of_two())?
+        };
+        let floats = [None, Some(F16), Some(F32), Some(F64)];
+        let (dtype, class) = match code {
+            0 => (by_size([I8, I16, I32, I64].map(Some), bytes), Class::Number),
+            1 => (by_size([U8, U16, U32, U64].map(Some), bytes), Class::Number),
+            2 => (by_size(floats, bytes), Class::Number),
+            4 => (Some(BF16), Class::Number),
+            5 => (by_size(floats, bytes / 2), Class::Complex),
+            6 => (Some(U8), Class::Bool),
+            10 => (Some(F8E4M3), Class::Number),
+            12 => (Some(F8E5M2), Class::Number),
+            _ => (None, Class::Opaque),
+        };
+        match dtype {
+            Some(dtype) => Self { dtype, lanes: bytes / dtype.size(), class },
+            None => Self { dtype: U8, lanes: bytes, class: Class::Opaque },
+        }
+    }
+
+    pub fn size(self) -> usize {
+        self.dtype.size() * self.lanes
+    }
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self.class {
+            Class::Number => write!(f, "{}", self.dtype),
+            Class::Bool => write!(f, "bool"),
+            Class::Complex => write!(f, "complex {}", self.dtype),
+            Class::Opaque => write!(f, "{}-byte items", self.lanes),
+        }
+    }
+}
+
+/// Bytes of an array. They stay valid while its [`View`] lives, which a [`Request`] sees to.
+///
+/// Python has no borrow checker: a thread that writes an array during a call races, as in NumPy.
+///
+/// [`Request`]: crate::request::Request
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Bytes {
+    address: usize,
+    length: usize,
+}
+
+impl Bytes {
+    pub fn addresses(self) -> Range<usize> {
+        self.address..self.address + self.length
+    }
+
+    pub fn part(self, offset: usize, length: usize) -> Option<Self> {
+        (offset.checked_add(length)? <= self.length)
+            .then(|| Self { address: self.address + offset, length })
+    }
+
+    /// Where an empty array's pointer may be null, this is aligned for any element.
+    fn start(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(if self.length == 0 { 8 } else { self.address })
+    }
+}
+
+impl<T: bytemuck::Pod> AsRef<[T]> for Bytes {
+    fn as_ref(&self) -> &[T] {
+        // SAFETY: the array is alive, and `View::new` has checked that it is aligned for its type.
+        bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.start(), self.length) })
+    }
+}
+
+impl<T: bytemuck::Pod> AsMut<[T]> for Bytes {
+    fn as_mut(&mut self) -> &mut [T] {
+        // SAFETY: as above. Callers take this only from `View::writable`, and rule out overlaps.
+        bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut(self.start(), self.length)
+        })
+    }
+}
+
+/// A contiguous array in the host's memory.
+pub struct View {
+    pub bytes: Bytes,
+    pub kind: Kind,
+    is_writable: bool,
+    _owner: Owner,
+}
+
+enum Owner {
+    Object { _held: Py<PyAny> },
+    Buffer { _held: PyUntypedBuffer },
+}
+
+impl View {
+    pub fn new(array: &Bound<PyAny>) -> PyResult<Self> {
+        let py = array.py();
+        let view = if let Some(taken) = Taken::quickly(array)? {
+            let view = Self::of_tensor(taken)?;
+            // torch describes a lazy conjugate or negation as the bytes beneath it.
+            let lazy = if view.kind.class == Class::Complex {
+                intern!(py, "is_conj")
+            } else {
+                intern!(py, "is_neg")
+            };
+            if array.call_method0(lazy).is_ok_and(|answer| answer.is_truthy().unwrap_or(false)) {
+                return Err(invalid(
+                    "the tensor is a lazy conjugate or negation: resolve it first",
+                ));
+            }
+            view
+        } else if let Ok(buffer) = PyUntypedBuffer::get(array) {
+            Self::of_buffer(buffer)?
+        } else if array.hasattr(intern!(py, "__dlpack__"))? {
+            Self::of_tensor(Taken::by_capsule(array)?)?
+        } else {
+            let name = array.get_type().name()?;
+            return Err(PyTypeError::new_err(format!(
+                "expected an array with DLPack or the buffer protocol, not {name}"
+            )));
+        };
+        let Bytes { address, length } = view.bytes;
+        if length > 0 && (address == 0 || !address.is_multiple_of(view.kind.dtype.size())) {
+            return Err(invalid(
+                "the array has no memory of its own, or is not aligned for its type",
+            ));
+        }
+        Ok(view)
+    }
+
+    pub fn writable(array: &Bound<PyAny>) -> PyResult<Self> {
+        Some(Self::new(array)?)
+            .filter(|view| view.is_writable)
+            .ok_or_else(|| invalid("the array is read-only"))
+    }
+
+    fn of_tensor(taken: Taken) -> PyResult<Self> {
+        let dlpack::Tensor { device, code, bits, lanes, .. } = taken.tensor;
+        if device[0] != dlpack::CPU {
+            return Err(invalid(format!(
+                "the array is on DLPack device type {}, not on the CPU",
+                device[0]
+            )));
+        }
+        let bytes = (usize::from(bits) * usize::from(lanes)).div_ceil(8);
+        let kind = Kind::new(if lanes == 1 { code } else { u8::MAX }, bytes);
+        let count = taken.contiguous_count().ok_or_else(scattered)?;
+        let bytes = Bytes { address: taken.address(), length: count * bytes };
+        Ok(Self {
+            bytes,
+            kind,
+            is_writable: taken.is_writable,
+            _owner: Owner::Object { _held: taken.owner.unbind() },
+        })
+    }
+
+    fn of_buffer(buffer: PyUntypedBuffer) -> PyResult<Self> {
+        let format = buffer.format().to_bytes();
+        if format.contains(&b'O')
+            || (format.starts_with(b">") || format.starts_with(b"!")) && buffer.item_size() > 1
+        {
+            return Err(invalid("arrays of objects, and big-endian arrays, cannot be exchanged"));
+        }
+        let code = match format
+            .strip_prefix(b"@")
+            .or(format.strip_prefix(b"="))
+            .or(format.strip_prefix(b"<"))
+            .unwrap_or(format)
+        {
+            b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => 0,
+            b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" => 1,
+            b"e" | b"f" | b"d" => 2,
+            b"Zf" | b"Zd" => 5,
+            b"?" => 6,
+            _ => u8::MAX,
+        };
+        buffer.is_c_contiguous().then_some(()).ok_or_else(scattered)?;
+        let bytes =
+            Bytes { address: buffer.buf_ptr().expose_provenance(), length: buffer.len_bytes() };
+        let (kind, is_writable) = (Kind::new(code, buffer.item_size()), !buffer.readonly());
+        Ok(Self { bytes, kind, is_writable, _owner: Owner::Buffer { _held: buffer } })
+    }
+
+    pub fn count(&self) -> usize {
+        self.bytes.length.checked_div(self.kind.size()).unwrap_or(0)
+    }
+
+    /// The bytes of `count` elements from `offset`.
+    pub fn part(&self, name: &str, offset: usize, count: usize) -> PyResult<Bytes> {
+        let part = self
+            .bytes
+            .part(offset.saturating_mul(self.kind.size()), count.saturating_mul(self.kind.size()));
+        part.ok_or_else(|| {
+            invalid(format!(
+                "{count} elements from offset {offset} do not fit in the {name}, which has {}",
+                self.count()
+            ))
+        })
+    }
+
+    pub fn check_same_kind(&self, other: &Self) -> PyResult<()> {
+        let error = || {
+            PyTypeError::new_err(format!(
+                "one array holds {}, and the other {}",
+                self.kind, other.kind
+            ))
+        };
+        (self.kind == other.kind).then_some(()).ok_or_else(error)
+    }
+}
+
+fn scattered() -> PyErr {
+    invalid("the array is not contiguous in row-major order")
+}

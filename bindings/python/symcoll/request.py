@@ -1,0 +1,34 @@
+"""Calls that are under way."""
+
+from typing import NamedTuple
+
+from symcoll import _native
+
+
+class Receipt(NamedTuple):
+    """Who sent a message, and how many elements it had."""
+
+    peer: int
+    elements: int
+
+
+class Request:
+    """A call that goes on while the caller computes. Leave its arrays alone until it is done.
+
+    It keeps them alive, even if it is dropped.
+    """
+
+    def __init__(self, native: _native.Request) -> None:
+        self._native = native
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return self._native.done()
+
+    def wait(self, timeout: float | None = None) -> Receipt | None:
+        """Waits for the call. A receive gives its receipt.
+
+        After `timeout` seconds this raises TimeoutError, and the call goes on.
+        """
+        receipt = self._native.wait(timeout)
+        return None if receipt is None else Receipt(*receipt)

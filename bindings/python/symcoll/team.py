@@ -1,0 +1,124 @@
+"""Teams, and joining a job."""
+
+import atexit
+import functools
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import cast
+
+from symcoll import _native
+from symcoll.array import SymmetricArray, layout
+from symcoll.collectives import Array, Collectives
+from symcoll.one_sided import OneSided
+from symcoll.request import Receipt, Request
+
+
+class Started(Collectives[Request]):
+    """A team's calls in the form that returns at once: `team.start.allreduce(data).wait()`."""
+
+    def __init__(self, native: _native.Team) -> None:
+        self._native = native
+        self._call = lambda *arguments: Request(native.collective(False, *arguments))
+
+    def send(self, data: Array, rank: int, *, tag: int = 0) -> Request:
+        """Starts `Team.send`."""
+        return Request(self._native.send(data, rank, tag))
+
+    def recv(self, out: Array, rank: int | None = None, *, tag: int = 0) -> Request:
+        """Starts `Team.recv`."""
+        return Request(self._native.recv(out, rank, tag))
+
+
+class Team(Collectives[None], OneSided):
+    """One rank's handle on a set of ranks.
+
+    Attributes:
+        rank: This rank's number, from 0.
+        size: The number of ranks.
+        name: What messages call the team.
+        world_ranks: Each member's rank in the world.
+        start: The same calls, in the form that returns a `Request`.
+    """
+
+    def __init__(self, native: _native.Team) -> None:
+        self._native = native
+        self._call = functools.partial(native.collective, True)  # type: ignore[assignment]
+        self.rank, self.size, self.name, self.world_ranks = native.identity
+        self.start = Started(native)
+        _teams.add(self)
+
+    def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> SymmetricArray:
+        """Allocates a symmetric array on every member. This is a collective call.
+
+        Large collectives use it with no staging, and one-sided calls can reach it.
+        """
+        try:
+            lengths, name, size = layout(shape, dtype)
+        except (TypeError, ValueError):
+            self._native.refuse()
+            raise
+        return SymmetricArray(self._native.allocate(size), lengths, name)
+
+    def send(self, data: Array, rank: int, *, tag: int = 0) -> None:
+        """Sends `data` to `rank`. Messages between two ranks with one tag arrive in order."""
+        self.start.send(data, rank, tag=tag).wait()
+
+    def recv(self, out: Array, rank: int | None = None, *, tag: int = 0) -> Receipt:
+        """Receives a message of the type of `out`, and no longer, from `rank` or from anyone."""
+        return cast(Receipt, self.start.recv(out, rank, tag=tag).wait())
+
+    def split(self, colour: int, key: int = 0) -> "Team":
+        """Splits into one team for each `colour`, ordered by `key` and then by rank."""
+        return Team(self._native.split(colour, key))
+
+    def subteam(self, ranks: Sequence[int]) -> "Team | None":
+        """The team of `ranks`, in that order. All members call this, and the others get None."""
+        native = self._native.subteam(ranks)
+        return None if native is None else Team(native)
+
+    def shrink(self) -> "Team":
+        """After a failure, forms a working team of the members that call this."""
+        return Team(self._native.shrink())
+
+    def abort(self, reason: str = "") -> None:
+        """Fails the team on every member. Any thread, and a signal handler, may call this."""
+        self._native.abort(reason)
+
+    def set_timeout(self, seconds: float) -> float:
+        """Sets how long this rank waits on this team, and returns the earlier limit."""
+        return self._native.set_timeout(seconds)
+
+    def close(self) -> None:
+        """Finishes this rank's calls, checks that its peers made the same, and leaves."""
+        self._native.close(True)
+
+    def __repr__(self) -> str:
+        return f'<rank {self.rank} of {self.size} in team "{self.name}">'
+
+
+def init(
+    job: str | None = None, rank: int = 0, size: int = 1, *, timeout: float | None = None
+) -> Team:
+    """Meets the other ranks, and returns the team of them all.
+
+    It recognises `symcoll run`, torchrun, mpirun and srun; with no launcher there is one rank. A
+    program that starts its own ranks passes each the same `job`, from `new_job_id`. `timeout` is in
+    seconds, and SYMCOLL_TIMEOUT overrides it.
+    """
+    if job is None and (rank, size) != (0, 1):
+        raise ValueError("a rank and a size need a job id, from symcoll.new_job_id()")
+    return Team(_native.join(None if job is None else (job, rank, size), timeout))
+
+
+_teams: weakref.WeakSet[Team] = weakref.WeakSet()
+
+
+@atexit.register
+def _say_goodbye() -> None:
+    error = getattr(sys, "last_value", None)
+    for team in list(_teams):
+        if error is None:
+            team._native.expect_exit()
+        else:
+            team.abort(f"uncaught {type(error).__name__}: {error}")

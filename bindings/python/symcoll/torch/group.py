@@ -1,0 +1,159 @@
+"""Process groups: making their teams, and the two classes through which torch can call them."""
+
+import datetime
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
+
+import symcoll
+from symcoll.torch.calls import Calls
+from symcoll.torch.work import Work
+
+NAME = "symcoll"
+_CPU = torch.device("cpu")
+
+# torch's own tags are 32 bits wide.
+_MEETING_TAG = 1 << 32
+
+
+class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
+    """The whole group, for a torch whose backends cannot be written in Python."""
+
+    supports_splitting = False
+    supports_coalescing = False
+
+    def __init__(self, team: symcoll.Team, store: dist.Store) -> None:
+        dist.ProcessGroup.__init__(self, team.rank, team.size)  # type: ignore[call-overload]
+        self._attach(team)
+        self._store, self._name, self._description = store, "", ""
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [_CPU]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        if device.type != "cpu":
+            raise RuntimeError(f"No backend type associated with device type {device.type}")
+        return self
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        pass
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        return self.barrier()
+
+
+class DeviceBackend(Calls, Backend):  # type: ignore[misc]
+    """The CPU's part of a group, which can have other backends for other devices."""
+
+    def __init__(self, team: symcoll.Team, timeout: datetime.timedelta) -> None:
+        Backend.__init__(self, team.rank, team.size)
+        self._attach(team)
+        self._options = Backend.Options(NAME, timeout)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    @property
+    def options(self) -> Backend.Options:
+        return self._options
+
+    @property
+    def supports_splitting(self) -> bool:
+        return True
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        pass
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        pass
+
+    def split(self, store: dist.Store, ranks: list[int], options: Backend.Options) -> "DeviceBackend | None":
+        if self.team.rank not in ranks:
+            return None
+        return _keep(DeviceBackend(_subteam(self.team, ranks, options._timeout), options._timeout))
+
+    def start_coalescing(self) -> None:
+        pass
+
+    def end_coalescing(self) -> Work:
+        return self.barrier()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        _alive.discard(self)
+
+
+# C++ holds a backend, but not the Python object that carries its methods.
+_alive: set[DeviceBackend] = set()
+
+
+def _keep(backend: DeviceBackend) -> DeviceBackend:
+    _alive.add(backend)
+    return backend
+
+
+def team_of(group: dist.ProcessGroup) -> symcoll.Team:
+    backend = group._get_backend(_CPU)
+    backend = getattr(backend, "wrapped_pg", backend)
+    if not isinstance(backend, Calls):
+        raise ValueError(f"the group's CPU backend is {backend.name()}, not {NAME}")
+    return backend.team
+
+
+def create(options: Any, _: object) -> ProcessGroup | DeviceBackend:
+    """What torch calls, on the members only, to make a group."""
+    try:
+        world = team_of(dist.distributed_c10d._get_default_group())
+    except (ValueError, RuntimeError):
+        team = _join(options.store, options.group_rank, options.group_size, options.timeout)
+    else:
+        # Within one job, every group recognises the symmetric memory of the others.
+        team = _subteam(world, options.global_ranks_in_group, options.timeout)
+    if torch.__version__ >= (2, 14):
+        return _keep(DeviceBackend(team, options.timeout))
+    return ProcessGroup(team, options.store)
+
+
+def _subteam(parent: symcoll.Team, ranks: Sequence[int], timeout: datetime.timedelta) -> symcoll.Team:
+    tag = _MEETING_TAG + zlib.crc32(repr(sorted(ranks)).encode())
+    team = symcoll.Team(parent._native.subteam_among(ranks, tag))
+    if not os.environ.get("SYMCOLL_TIMEOUT", "").strip():
+        team.set_timeout(timeout.total_seconds())
+    return team
+
+
+def _join(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> symcoll.Team:
+    # Keys come round again when a group is made anew, or torchrun restarts its workers.
+    attempt = f"{NAME}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    prefix = f"{attempt}/{store.add(f'{attempt}/joins/{rank}', 1)}"
+    host = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
+    store.set(f"{prefix}/{rank}", f"{host} {symcoll.new_job_id()}")
+    entries = [store.get(f"{prefix}/{peer}").decode().split() for peer in range(size)]
+    if strangers := [peer for peer, entry in enumerate(entries) if entry[0] != host]:
+        raise symcoll.TeamError(f"ranks {strangers} are on other hosts, and symcoll runs on one", strangers)
+    return symcoll.init(entries[0][1], rank, size, timeout=timeout.total_seconds())

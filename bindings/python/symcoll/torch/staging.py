@@ -1,0 +1,146 @@
+"""One torch call as native calls, with copies for whatever the native calls cannot take."""
+
+from collections.abc import Callable, Sequence
+from types import TracebackType
+
+import torch
+from torch.distributed import ReduceOp
+
+from symcoll import _native
+from symcoll.torch.work import Finisher
+
+_NAMES = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.PREMUL_SUM: "sum",
+    ReduceOp.AVG: "avg",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
+}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_FLOATS_UNKNOWN_TO_KERNELS = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory holds its values, in row-major order."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def assign(target: torch.Tensor, values: torch.Tensor) -> None:
+    """Writes `values` into `target`, in whichever mode and on whichever thread."""
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        values = values.reshape(target.shape) if values.layout is torch.strided else values
+        if target.is_sparse and not values.is_sparse:
+            values = values.to_sparse(target.sparse_dim())
+        elif target.layout is not values.layout:
+            values = values.to_sparse(layout=target.layout)
+        if target.layout not in (torch.strided, torch.sparse_coo):
+            target.resize_as_sparse_(values)
+        target.copy_(values)
+
+
+class Staging:
+    """Collects the requests of one torch call, and the copies that must follow them.
+
+    As a context manager, it gives a call that raises before reaching the team its place in the
+    team's order, so that peers do not pair their call with this rank's next one.
+    """
+
+    __slots__ = ("_blocks", "_is_issued", "finishers", "requests", "team")
+
+    def __init__(self, team: _native.Team, blocks: bool) -> None:
+        self.team = team
+        self._blocks = blocks
+        self._is_issued = False
+        self.requests: list[_native.Request] = []
+        self.finishers: list[Finisher] = []
+
+    def __enter__(self) -> "Staging":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is not None and not self._is_issued:
+            self.team.refuse()
+
+    def issue(self, name: str, *arguments: object) -> None:
+        self._is_issued = True
+        if request := self.team.collective(self._blocks, name, *arguments):
+            self.requests.append(request)
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values of `tensor`, as the native calls can take them."""
+        if is_plain(tensor):
+            return tensor
+        dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(dense)
+
+    def write(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Somewhere to put the new values of `tensor`."""
+        if is_plain(tensor) and dtype in (None, tensor.dtype):
+            return tensor
+        staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device)
+        self.finishers.append(lambda: assign(tensor, staged))
+        return staged
+
+    def read_all(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The values of `tensors`, one after another."""
+        _check_alike(tensors)
+        return torch.cat([self.read(tensor).detach().view(-1) for tensor in tensors])
+
+    def write_all(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Somewhere to put the new values of `tensors`, one after another."""
+        _check_alike(tensors)
+        flat = torch.empty(sum(counts(tensors)), dtype=tensors[0].dtype, device=tensors[0].device)
+        parts = zip(tensors, flat.split(counts(tensors)), strict=True)
+        self.finishers.append(lambda: [assign(tensor, part) for tensor, part in parts])
+        return flat
+
+    def reduce(
+        self, name: str, source: torch.Tensor, target: torch.Tensor | None, op: ReduceOp, *more: object
+    ) -> None:
+        """Issues a reduction. `target` may be `source`, and is None where there is no result."""
+        kind, dtype = op.op, source.dtype
+        convert: Callable[[torch.Tensor], torch.Tensor] | None = None
+        if kind == ReduceOp.PREMUL_SUM:
+            # Ranks may have different factors. These are the bits that the kernel would give.
+            factor = op.__getstate__()[1]  # type: ignore[index]
+            wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+            convert = lambda values: values.to(wide) * factor  # noqa: E731
+        elif dtype in _FLOATS_UNKNOWN_TO_KERNELS:
+            convert = torch.Tensor.float
+        elif kind == ReduceOp.AVG and not (dtype.is_floating_point or dtype.is_complex):
+            convert = torch.Tensor.long if dtype.itemsize < 8 else None
+        values = convert(self.read(source).detach()) if convert else self.read(source)
+        if dtype.is_complex and kind == ReduceOp.PRODUCT:
+            self._multiply(name, values, target, *more)
+        else:
+            output = None if target is None else self.write(target, values.dtype)
+            self.issue(name, values, None if output is values else output, _NAMES[kind], *more)
+
+    def _multiply(
+        self, name: str, values: torch.Tensor, target: torch.Tensor | None, _: object = None, lists: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """The kernels work lane by lane, and a complex product does not."""
+        rank, size, *_ = self.team.identity
+        everyone = values.new_empty(size, values.numel())
+        self.issue("allgather", values, everyone)
+        if target is not None:
+            start = sum(lists[0][:rank]) if lists else rank * target.numel() * (name == "reduce_scatter")
+            self.finishers.append(lambda: assign(target, everyone[:, start : start + target.numel()].prod(0)))
+
+
+def counts(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in tensors]
+
+
+def _check_alike(tensors: Sequence[torch.Tensor]) -> None:
+    if len({tensor.dtype for tensor in tensors}) != 1:
+        raise ValueError(f"expected tensors of one type, not {[tensor.dtype for tensor in tensors]}")
