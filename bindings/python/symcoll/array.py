@@ -55,7 +55,7 @@ class SymmetricArray:
         """A NumPy array on the same memory."""
         import numpy
 
-        return numpy.frombuffer(self._memory, self.dtype).reshape(self.shape)
+        return numpy.frombuffer(memoryview(self._memory), self.dtype).reshape(self.shape)
 
     def torch(self) -> "torch.Tensor":
         """A torch tensor on the same memory."""

@@ -97,12 +97,22 @@ class OneSided:
         """Fills `target` from the start of the `source` of `rank`."""
         _native.transfer(self._native, False, (source, 0), (target, 0), None, rank)
 
-    def signal(self, signals: Array, index: int, value: int, rank: int, *, add: bool = False) -> None:
+    def signal(
+        self, signals: Array, index: int, value: int, rank: int, *, add: bool = False
+    ) -> None:
         """Sets, or adds to, a 32- or 64-bit signal on `rank`, after this thread's puts to it."""
         _native.signal(self._native, signals, index, value, add, rank)
 
     def put_signal(
-        self, target: Array, source: Array, signals: Array, index: int, value: int, rank: int, *, add: bool = False
+        self,
+        target: Array,
+        source: Array,
+        signals: Array,
+        index: int,
+        value: int,
+        rank: int,
+        *,
+        add: bool = False,
     ) -> None:
         """`put` and then `signal`. Whoever sees the signal sees the data."""
         _native.signal(self._native, signals, index, value, add, None)
@@ -129,11 +139,15 @@ class OneSided:
         """Waits until each element has compared true."""
         _query("wait_until_all", array, cmp, value, status)
 
-    def wait_until_any(self, array: Array, cmp: Cmp, value: Operand, status: Status = None) -> int | None:
+    def wait_until_any(
+        self, array: Array, cmp: Cmp, value: Operand, status: Status = None
+    ) -> int | None:
         """Waits for an element to compare true, and returns its index: None if all are left out."""
         return next(iter(_query("wait_until_any", array, cmp, value, status)), None)
 
-    def wait_until_some(self, array: Array, cmp: Cmp, value: Operand, status: Status = None) -> list[int]:
+    def wait_until_some(
+        self, array: Array, cmp: Cmp, value: Operand, status: Status = None
+    ) -> list[int]:
         """Like `wait_until_any`, but returns the indices of all that compare true."""
         return _query("wait_until_some", array, cmp, value, status)
 

@@ -53,28 +53,51 @@ def _traced() -> Any:
 
 
 def put_mem(
-    target: Array, target_offset: Number, src: Array, src_offset: Number, size: Number, target_pe: Number
+    target: Array,
+    target_offset: Number,
+    src: Array,
+    src_offset: Number,
+    size: Number,
+    target_pe: Number,
 ) -> None:
     """Copies `size` elements of `src` to the `target` of `target_pe`."""
     if traced := _traced():
         traced.call("put_mem", target, target_offset, src, src_offset, size, target_pe)
         return
-    remote, local = (target, _count("target_offset", target_offset)), (src, _count("src_offset", src_offset))
-    _native.transfer(None, True, remote, local, _count("size", size), _count("target_pe", target_pe))
+    remote, local = (
+        (target, _count("target_offset", target_offset)),
+        (src, _count("src_offset", src_offset)),
+    )
+    _native.transfer(
+        None, True, remote, local, _count("size", size), _count("target_pe", target_pe)
+    )
 
 
 def get_mem(
-    target: Array, target_offset: Number, src: Array, src_offset: Number, size: Number, target_pe: Number = 0, non_blocking: bool = False
+    target: Array,
+    target_offset: Number,
+    src: Array,
+    src_offset: Number,
+    size: Number,
+    target_pe: Number = 0,
+    non_blocking: bool = False,
 ) -> None:
     """Copies `size` elements of the `src` of `target_pe` to `target`.
 
     On the CPU the copy is complete on return, whatever `non_blocking` is.
     """
     if traced := _traced():
-        traced.call("get_mem", target, target_offset, src, src_offset, size, target_pe, non_blocking)
+        traced.call(
+            "get_mem", target, target_offset, src, src_offset, size, target_pe, non_blocking
+        )
         return
-    local, remote = (target, _count("target_offset", target_offset)), (src, _count("src_offset", src_offset))
-    _native.transfer(None, False, remote, local, _count("size", size), _count("target_pe", target_pe))
+    local, remote = (
+        (target, _count("target_offset", target_offset)),
+        (src, _count("src_offset", src_offset)),
+    )
+    _native.transfer(
+        None, False, remote, local, _count("size", size), _count("target_pe", target_pe)
+    )
 
 
 def _signal(signal: Array, offset: Number, value: Number, code: Number, rank: int | None) -> None:
@@ -83,7 +106,11 @@ def _signal(signal: Array, offset: Number, value: Number, code: Number, rank: in
 
 
 def signal_op(
-    signal: Array, signal_offset: Number, signal_value: Number, signal_op: Number = 0, target_pe: Number = 0
+    signal: Array,
+    signal_offset: Number,
+    signal_value: Number,
+    signal_op: Number = 0,
+    target_pe: Number = 0,
 ) -> None:
     """Sets (`signal_op` 0) or adds to (1) an int32 or 64-bit signal of `target_pe`."""
     if traced := _traced():
@@ -93,11 +120,22 @@ def signal_op(
 
 
 def put_mem_signal(
-    target: Array, target_offset: Number, src: Array, src_offset: Number, size: Number,
-    signal: Array, signal_offset: Number, signal_value: Number, signal_op: Number = 0, target_pe: Number = 0,
+    target: Array,
+    target_offset: Number,
+    src: Array,
+    src_offset: Number,
+    size: Number,
+    signal: Array,
+    signal_offset: Number,
+    signal_value: Number,
+    signal_op: Number = 0,
+    target_pe: Number = 0,
 ) -> None:
     """`put_mem` and then `signal_op`. Whoever sees the signal sees the data."""
-    data, flag = (target, target_offset, src, src_offset, size), (signal, signal_offset, signal_value, signal_op)
+    data, flag = (
+        (target, target_offset, src, src_offset, size),
+        (signal, signal_offset, signal_value, signal_op),
+    )
     if traced := _traced():
         traced.call("put_mem_signal", *data, *flag, target_pe)
         return
@@ -108,7 +146,11 @@ def put_mem_signal(
 
 
 def signal_wait_until(
-    depend_target: Array, signal: Array, signal_offset: Number, compare_value: Number, compare_op: Number = 0
+    depend_target: Array,
+    signal: Array,
+    signal_offset: Number,
+    compare_value: Number,
+    compare_op: Number = 0,
 ) -> None:
     """Waits until a signal of this rank compares true with `compare_value`.
 
@@ -116,7 +158,11 @@ def signal_wait_until(
     of `depend_target` stay after the wait.
     """
     if traced := _traced():
-        traced.call("signal_wait_until", depend_target, signal, signal_offset, compare_value, compare_op)
+        traced.call(
+            "signal_wait_until", depend_target, signal, signal_offset, compare_value, compare_op
+        )
         return
     comparison = _decode("compare_op", compare_op, _COMPARISONS)
-    _native.wait_until(signal, _count("signal_offset", signal_offset), comparison, _integer(compare_value))
+    _native.wait_until(
+        signal, _count("signal_offset", signal_offset), comparison, _integer(compare_value)
+    )

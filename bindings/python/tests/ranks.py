@@ -15,7 +15,9 @@ def launch(size, *words, keep_going=False):
     flags = ["-n", str(size), "--no-bind", *["--keep-going"] * keep_going]
     command = [sys.executable, "-m", "symcoll", "run", *flags, "--", sys.executable, *words]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=WATCHDOG)
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=WATCHDOG
+    )
 
 
 def on_ranks(size, *, lost=()):

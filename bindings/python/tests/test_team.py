@@ -45,12 +45,22 @@ def test_collectives():
                 ("broadcast", inputs[rank], inputs[2], {"root": 2}),
                 ("allgather", inputs[rank], np.concatenate(inputs), {}),
                 ("allgather", total[mine], total, {"counts": uneven}),
-                ("gather", inputs[rank], np.concatenate(inputs)[: 9 * count * (rank == 0)], {"root": 0}),
+                (
+                    "gather",
+                    inputs[rank],
+                    np.concatenate(inputs)[: 9 * count * (rank == 0)],
+                    {"root": 0},
+                ),
                 ("scatter", inputs[rank], blocks[1][rank], {"root": 1}),
                 ("reduce_scatter", inputs[rank], total.reshape(3, count)[rank], {}),
                 ("reduce_scatter", inputs[rank], total[mine], {"counts": uneven}),
                 ("alltoall", inputs[rank], np.concatenate([each[rank] for each in blocks]), {}),
-                ("alltoallv", inputs[rank], np.concatenate([each[mine] for each in inputs]), {"send": uneven, "receive": [uneven[rank]] * 3}),
+                (
+                    "alltoallv",
+                    inputs[rank],
+                    np.concatenate([each[mine] for each in inputs]),
+                    {"send": uneven, "receive": [uneven[rank]] * 3},
+                ),
             ]
             for name, data, expected, keywords in cases:
                 out = world.zeros(9 * count, dtype).numpy()[: expected.size]

@@ -39,11 +39,17 @@ LAYOUTS = [
     torch.clone,
     lambda tensor: tensor.T.contiguous().T,
     lambda tensor: tensor.repeat_interleave(2, 1)[:, ::2],
-    lambda tensor: tensor.conj().resolve_conj().conj() if tensor.is_complex() else tensor.clone(),
     lambda tensor: tensor.clone().requires_grad_(tensor.is_floating_point()),
 ]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.half, torch.bfloat16, torch.float, torch.double]
+FLOATS = [
+    torch.float8_e4m3fn,
+    torch.float8_e5m2fnuz,
+    torch.half,
+    torch.bfloat16,
+    torch.float,
+    torch.double,
+]
 
 
 def finish(call, *arguments, turn, **keywords):
@@ -61,17 +67,25 @@ def test_reductions_of_every_type_layout_and_operator(tmp_path):
     fold = lambda op: lambda values: functools.reduce(op, values)  # noqa: E731
     arithmetic = {ReduceOp.SUM: sum, ReduceOp.PRODUCT: fold(torch.mul)}
     order = {ReduceOp.MIN: fold(torch.minimum), ReduceOp.MAX: fold(torch.maximum)}
-    bits = {ReduceOp.BAND: fold(torch.bitwise_and), ReduceOp.BOR: fold(torch.bitwise_or), ReduceOp.BXOR: fold(torch.bitwise_xor)}
+    bits = {
+        ReduceOp.BAND: fold(torch.bitwise_and),
+        ReduceOp.BOR: fold(torch.bitwise_or),
+        ReduceOp.BXOR: fold(torch.bitwise_xor),
+    }
     mean = {ReduceOp.AVG: lambda values: sum(values) / 3}
     cases = [(dtype, arithmetic | order | bits | mean) for dtype in [*INTEGERS, torch.bool]]
     cases += [(dtype, arithmetic | order | mean) for dtype in FLOATS]
     cases += [(torch.complex64, {ReduceOp.SUM: sum})]
     turns = itertools.count(rank)
     for dtype, operators in cases:
-        wide = dtype if dtype.is_complex else torch.double if dtype.is_floating_point else torch.long
+        wide = (
+            dtype if dtype.is_complex else torch.double if dtype.is_floating_point else torch.long
+        )
         for op, reference in operators.items():
             expected = reference([data(peer, dtype).to(wide) for peer in range(3)])
-            expected = (expected if dtype.is_floating_point or dtype.is_complex else expected.long()).to(dtype)
+            expected = (
+                expected if dtype.is_floating_point or dtype.is_complex else expected.long()
+            ).to(dtype)
             turn = next(turns)
             layout = LAYOUTS[turn % len(LAYOUTS)] if not dtype.is_complex else torch.clone
             finish(dist.all_reduce, tensor := layout(data(rank, dtype)), op, turn=turn)
@@ -89,10 +103,17 @@ def test_reductions_of_every_type_layout_and_operator(tmp_path):
     same(tensor, torch.full([2], 100, dtype=torch.int8))
     dist.all_reduce(tensor := data(0, torch.bfloat16), dist._make_nccl_premul_sum(rank / 2))
     same(tensor, data(0, torch.bfloat16) * 1.5)
-    dist.reduce_scatter_tensor(part := torch.zeros(1, dtype=torch.cfloat), torch.full([3], 1j), ReduceOp.PRODUCT)
+    dist.reduce_scatter_tensor(
+        part := torch.zeros(1, dtype=torch.cfloat), torch.full([3], 1j), ReduceOp.PRODUCT
+    )
     same(part, torch.tensor([-1j]))
-    for op, expected in [(ReduceOp.SUM, sum(map(data, range(3)))), (ReduceOp.MAX, order[ReduceOp.MAX](map(data, range(3))))]:
-        for sparse in (data(rank).to_sparse(), data(rank).to_sparse(1), data(rank).to_sparse_csr()):
+    for op, expected in [
+        (ReduceOp.SUM, sum(map(data, range(3)))),
+        (ReduceOp.MAX, order[ReduceOp.MAX](map(data, range(3)))),
+    ]:
+        # From 2.14 the call goes through torch's dispatcher, which refuses compressed layouts.
+        compressed = [data(rank).to_sparse_csr()] * (torch.__version__ < (2, 14))
+        for sparse in (data(rank).to_sparse(), data(rank).to_sparse(1), *compressed):
             dist.all_reduce(sparse, op)
             same(sparse, expected)
     with torch.inference_mode():
@@ -123,15 +144,34 @@ def test_moves_of_every_type_and_layout(tmp_path):
         finish(dist.all_to_all_single, tensor := blank(6), own, turn=turn)
         same(tensor, torch.cat([each.chunk(3)[rank] for each in everyone]))
         dealt = torch.cat([each.split([1, 2, 3])[rank] for each in everyone])
-        finish(dist.all_to_all_single, tensor := blank(3 * rank + 3), own, [rank + 1] * 3, [1, 2, 3], turn=turn)
+        finish(
+            dist.all_to_all_single,
+            tensor := blank(3 * rank + 3),
+            own,
+            [rank + 1] * 3,
+            [1, 2, 3],
+            turn=turn,
+        )
         same(tensor, dealt)
-        finish(dist.all_to_all, parts := [blank(rank + 1) for _ in range(3)], list(own.split([1, 2, 3])), turn=turn)
+        finish(
+            dist.all_to_all,
+            parts := [blank(rank + 1) for _ in range(3)],
+            list(own.split([1, 2, 3])),
+            turn=turn,
+        )
         same(torch.cat(parts), dealt)
 
-        moves = [dist.P2POp(dist.isend, own, (rank + 1) % 3), dist.P2POp(dist.irecv, tensor := blank(6), (rank - 1) % 3)]
+        moves = [
+            dist.P2POp(dist.isend, own, (rank + 1) % 3),
+            dist.P2POp(dist.irecv, tensor := blank(6), (rank - 1) % 3),
+        ]
         assert all(work.wait() for work in dist.batch_isend_irecv(moves))
         same(tensor, everyone[rank - 1])
 
+    if rank < 2:
+        lazy = data(rank, torch.cfloat).conj()
+        [dist.group.WORLD.send, dist.group.WORLD.recv][rank]([lazy], 1 - rank, 0).wait()
+        same(lazy, data(0, torch.cfloat).conj())
     if rank == 0:
         assert sorted(dist.recv(torch.zeros(1), tag=-5) for _ in range(2)) == [1, 2]
     else:
@@ -169,15 +209,20 @@ def test_the_life_cycle(tmp_path):
             half = dist.split_group(split_ranks=[[0, 1], [2]])
             dist.all_reduce(tensor := torch.ones(1), group=half)
             assert tensor.item() == (2 if rank < 2 else 1)
+            dist.monitored_barrier(half)
             del half
-        dist.monitored_barrier()
         dist.destroy_process_group(pair)
         dist.barrier()
         dist.destroy_process_group()
         del pair, group
         gc.collect()
         time.sleep(0.2)
-        descriptors.append(sum("symcoll" in os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")))
+        descriptors.append(
+            sum(
+                "symcoll" in os.path.realpath(f"/proc/self/fd/{fd}")
+                for fd in os.listdir("/proc/self/fd")
+            )
+        )
     assert descriptors == [0] * 4
 
 
@@ -186,7 +231,7 @@ def test_failures_reach_torch(tmp_path):
     rank = start(tmp_path)
     quarrel, refusal = dist.new_group(), dist.new_group()
     late = dist.new_group(timeout=datetime.timedelta(seconds=0.2))
-    with pytest.raises(RuntimeError, match="f32 sum.*f32 max"):
+    with pytest.raises(RuntimeError, match=r"f32 sum.*f32 max"):
         dist.all_reduce(torch.ones(1), [ReduceOp.SUM, ReduceOp.MAX][rank], quarrel)
     with pytest.raises((RuntimeError, ValueError), match=["invalid arguments", "divide"][rank]):
         dist.all_to_all_single(torch.ones(2), torch.ones(2 + rank), group=refusal)
@@ -238,5 +283,7 @@ def test_compiled_operators_keep_their_order():
         return received
 
     for turn in range(1, 200):
-        received = exchange(inbox, flags, torch.full([4], 10.0 * turn + world.rank), torch.tensor([turn]))
+        received = exchange(
+            inbox, flags, torch.full([4], 10.0 * turn + world.rank), torch.tensor([turn])
+        )
         assert received.tolist() == [2 * (10 * turn + peer) + 1] * 4

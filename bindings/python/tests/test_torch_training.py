@@ -28,13 +28,19 @@ def train(network, shard=0, shards=1):
         optimizer.zero_grad()
         network(tokens).square().mean().backward()
         optimizer.step()
-    return [each.full_tensor() if isinstance(each, DTensor) else each for each in network.parameters()]
+    return [
+        each.full_tensor() if isinstance(each, DTensor) else each for each in network.parameters()
+    ]
 
 
 @on_ranks(3)
 def test_ddp(tmp_path):
     rank = start(tmp_path)
-    for sparse, keywords in [(False, {"bucket_cap_mb": 0.001}), (False, {"find_unused_parameters": True}), (True, {})]:
+    for sparse, keywords in [
+        (False, {"bucket_cap_mb": 0.001}),
+        (False, {"find_unused_parameters": True}),
+        (True, {}),
+    ]:
         network = model(sparse)
         nn.init.constant_(network[1].bias, rank)
         reference = copy.deepcopy(network)
@@ -47,7 +53,9 @@ def test_ddp(tmp_path):
 def test_fsdp_tensor_parallelism_and_checkpoints(tmp_path):
     start(tmp_path)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-    network = parallelize_module(model(), mesh["tensor"], {"1": ColwiseParallel(), "3": RowwiseParallel()})
+    network = parallelize_module(
+        model(), mesh["tensor"], {"1": ColwiseParallel(), "3": RowwiseParallel()}
+    )
     for module in (network[1], network):
         fully_shard(module, mesh=mesh["data"])
     expected = train(model())
@@ -76,7 +84,15 @@ def test_functional_collectives(tmp_path):
         ]
 
     most = torch.maximum(*everyone)
-    expected = [sum(everyone) / 2, torch.cat(everyone, 1), sum(everyone).chunk(2)[rank], torch.cat([each.chunk(2)[rank] for each in everyone]), everyone[1], most, most + 1]
+    expected = [
+        sum(everyone) / 2,
+        torch.cat(everyone, 1),
+        sum(everyone).chunk(2)[rank],
+        torch.cat([each.chunk(2)[rank] for each in everyone]),
+        everyone[1],
+        most,
+        most + 1,
+    ]
     for function in (calls, torch.compile(calls, backend="aot_eager")):
         for found, right in zip(function(own), expected, strict=True):
             same(found + 0, right)

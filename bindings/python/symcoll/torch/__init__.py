@@ -1,7 +1,7 @@
 """The torch.distributed backend "symcoll".
 
-    import symcoll.torch  # not needed from torch 2.14
-    torch.distributed.init_process_group("symcoll")
+import symcoll.torch  # not needed from torch 2.14
+torch.distributed.init_process_group("symcoll")
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,9 @@ def team(group: dist.ProcessGroup | None = None) -> Team:
 
 
 def zeros(
-    shape: int | Sequence[int], dtype: torch.dtype = torch.float32, group: dist.ProcessGroup | None = None
+    shape: int | Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
     """A tensor in symmetric memory, which collectives use with no staging. All ranks call this."""
     return team(group).zeros(shape, dtype).torch()

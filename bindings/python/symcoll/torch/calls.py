@@ -32,7 +32,7 @@ def _rows(tensor: torch.Tensor, splits: Sequence[int], ranks: int) -> list[int]:
 
 
 class Calls:
-    """`opts` is torch's options object for the call. Where it is absent, the call does not block."""
+    """`opts` is torch's options object. Where it is absent, the call does not block."""
 
     def _attach(self, team: Team) -> None:
         self.team = team
@@ -79,13 +79,19 @@ class Calls:
         entries = torch.empty(self.team.size, dtype=torch.int64)
         self.team.allgather(torch.tensor([own._nnz()]), entries)
         indices, values = (
-            part.new_empty(int(entries.sum()), *part.shape[1:]) for part in (own.indices().T, own.values())
+            part.new_empty(int(entries.sum()), *part.shape[1:])
+            for part in (own.indices().T, own.values())
         )
         for part, gathered in ((own.indices().T, indices), (own.values(), values)):
             lengths = _rows(part, entries.tolist(), self.team.size)
             staging.issue("allgatherv", part.contiguous(), gathered, None, None, [lengths])
         staging.finishers.append(
-            lambda: assign(tensor, torch.sparse_coo_tensor(indices.T, values, tensor.shape, check_invariants=True).coalesce())
+            lambda: assign(
+                tensor,
+                torch.sparse_coo_tensor(
+                    indices.T, values, tensor.shape, check_invariants=True
+                ).coalesce(),
+            )
         )
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
@@ -113,13 +119,19 @@ class Calls:
                 staging.issue("allgatherv", data, flat, None, None, [counts(parts)])
         return self._work(staging, [part for parts in outputs for part in parts])
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
         return self.allgather([list(parts) for parts in zip(*outputs, strict=True)], inputs, opts)
 
-    def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Work:
+    def all_gather_single(
+        self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None
+    ) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
         with self._stage(opts) as staging:
             for output, tensor in zip(outputs, inputs, strict=True):
                 staging.issue("allgather", staging.read(tensor), staging.write(output))
@@ -151,13 +163,19 @@ class Calls:
         with self._stage(opts) as staging:
             for output, parts in zip(outputs, inputs, strict=True):
                 flat = staging.read_all(parts)
-                staging.reduce("reduce_scatterv", flat, output, opts.reduceOp, None, [counts(parts)])
+                staging.reduce(
+                    "reduce_scatterv", flat, output, opts.reduceOp, None, [counts(parts)]
+                )
         return self._work(staging, outputs)
 
-    def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(
+        self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None
+    ) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
         op = getattr(opts, "reduceOp", None) or ReduceOp(ReduceOp.SUM)
         with self._stage(opts) as staging:
             for output, tensor in zip(outputs, inputs, strict=True):
@@ -168,13 +186,20 @@ class Calls:
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def all_to_all_single(
-        self, output: torch.Tensor, tensor: torch.Tensor, output_splits: Sequence[int], input_splits: Sequence[int], opts: Any = None
+        self,
+        output: torch.Tensor,
+        tensor: torch.Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
     ) -> Work:
         # Whether a rank passes splits is its own affair, so all make the same uneven call.
         with self._stage(opts) as staging:
             size = self.team.size
             lengths = [_rows(tensor, input_splits, size), _rows(output, output_splits, size)]
-            staging.issue("alltoallv", staging.read(tensor), staging.write(output), None, None, lengths)
+            staging.issue(
+                "alltoallv", staging.read(tensor), staging.write(output), None, None, lengths
+            )
         return self._work(staging, [output])
 
     alltoall_base = all_to_all_single

@@ -26,7 +26,10 @@ def _register(name: str, mutated: list[str]) -> None:
     function = getattr(ops, name)
     parameters = [*inspect.signature(function).parameters, "token"]
     mutated = [*mutated, "token"]
-    typed = [f"Tensor(a{at}!) {each}" if each in mutated else f"Tensor {each}" for at, each in enumerate(parameters)]
+    typed = [
+        f"Tensor(a{at}!) {each}" if each in mutated else f"Tensor {each}"
+        for at, each in enumerate(parameters)
+    ]
 
     def run(*arguments: torch.Tensor) -> None:
         function(*arguments[:-1])

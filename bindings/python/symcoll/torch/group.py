@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, Store
 
 import symcoll
 from symcoll.torch.calls import Calls
@@ -28,8 +28,8 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = False
     supports_coalescing = False
 
-    def __init__(self, team: symcoll.Team, store: dist.Store) -> None:
-        dist.ProcessGroup.__init__(self, team.rank, team.size)  # type: ignore[call-overload]
+    def __init__(self, team: symcoll.Team, store: Store) -> None:
+        dist.ProcessGroup.__init__(self, team.rank, team.size)
         self._attach(team)
         self._store, self._name, self._description = store, "", ""
 
@@ -48,7 +48,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     @property
@@ -67,7 +67,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
         return self.barrier()
 
 
-class DeviceBackend(Calls, Backend):  # type: ignore[misc]
+class DeviceBackend(Calls, Backend):
     """The CPU's part of a group, which can have other backends for other devices."""
 
     def __init__(self, team: symcoll.Team, timeout: datetime.timedelta) -> None:
@@ -86,13 +86,15 @@ class DeviceBackend(Calls, Backend):  # type: ignore[misc]
     def supports_splitting(self) -> bool:
         return True
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
         pass
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         pass
 
-    def split(self, store: dist.Store, ranks: list[int], options: Backend.Options) -> "DeviceBackend | None":
+    def split(
+        self, store: Store, ranks: list[int], options: Backend.Options
+    ) -> "DeviceBackend | None":
         if self.team.rank not in ranks:
             return None
         return _keep(DeviceBackend(_subteam(self.team, ranks, options._timeout), options._timeout))
@@ -134,12 +136,14 @@ def create(options: Any, _: object) -> ProcessGroup | DeviceBackend:
     else:
         # Within one job, every group recognises the symmetric memory of the others.
         team = _subteam(world, options.global_ranks_in_group, options.timeout)
-    if torch.__version__ >= (2, 14):
+    if torch.__version__ >= "2.14.0a0":
         return _keep(DeviceBackend(team, options.timeout))
     return ProcessGroup(team, options.store)
 
 
-def _subteam(parent: symcoll.Team, ranks: Sequence[int], timeout: datetime.timedelta) -> symcoll.Team:
+def _subteam(
+    parent: symcoll.Team, ranks: Sequence[int], timeout: datetime.timedelta
+) -> symcoll.Team:
     tag = _MEETING_TAG + zlib.crc32(repr(sorted(ranks)).encode())
     team = symcoll.Team(parent._native.subteam_among(ranks, tag))
     if not os.environ.get("SYMCOLL_TIMEOUT", "").strip():
@@ -147,13 +151,17 @@ def _subteam(parent: symcoll.Team, ranks: Sequence[int], timeout: datetime.timed
     return team
 
 
-def _join(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> symcoll.Team:
+def _join(store: Store, rank: int, size: int, timeout: datetime.timedelta) -> symcoll.Team:
     # Keys come round again when a group is made anew, or torchrun restarts its workers.
     attempt = f"{NAME}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix = f"{attempt}/{store.add(f'{attempt}/joins/{rank}', 1)}"
-    host = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net")
+    host = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(
+        "/proc/self/ns/net"
+    )
     store.set(f"{prefix}/{rank}", f"{host} {symcoll.new_job_id()}")
     entries = [store.get(f"{prefix}/{peer}").decode().split() for peer in range(size)]
     if strangers := [peer for peer, entry in enumerate(entries) if entry[0] != host]:
-        raise symcoll.TeamError(f"ranks {strangers} are on other hosts, and symcoll runs on one", strangers)
+        raise symcoll.TeamError(
+            f"ranks {strangers} are on other hosts, and symcoll runs on one", strangers
+        )
     return symcoll.init(entries[0][1], rank, size, timeout=timeout.total_seconds())

@@ -1,7 +1,9 @@
 """One torch call as native calls, with copies for whatever the native calls cannot take."""
 
+import functools
 from collections.abc import Callable, Sequence
 from types import TracebackType
+from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
@@ -99,12 +101,17 @@ class Staging:
         """Somewhere to put the new values of `tensors`, one after another."""
         _check_alike(tensors)
         flat = torch.empty(sum(counts(tensors)), dtype=tensors[0].dtype, device=tensors[0].device)
-        parts = zip(tensors, flat.split(counts(tensors)), strict=True)
-        self.finishers.append(lambda: [assign(tensor, part) for tensor, part in parts])
+        for tensor, part in zip(tensors, flat.split(counts(tensors)), strict=True):
+            self.finishers.append(functools.partial(assign, tensor, part))
         return flat
 
     def reduce(
-        self, name: str, source: torch.Tensor, target: torch.Tensor | None, op: ReduceOp, *more: object
+        self,
+        name: str,
+        source: torch.Tensor,
+        target: torch.Tensor | None,
+        op: ReduceOp,
+        *more: Any,
     ) -> None:
         """Issues a reduction. `target` may be `source`, and is None where there is no result."""
         kind, dtype = op.op, source.dtype
@@ -126,15 +133,26 @@ class Staging:
             self.issue(name, values, None if output is values else output, _NAMES[kind], *more)
 
     def _multiply(
-        self, name: str, values: torch.Tensor, target: torch.Tensor | None, _: object = None, lists: Sequence[Sequence[int]] = ()
+        self,
+        name: str,
+        values: torch.Tensor,
+        target: torch.Tensor | None,
+        _: object = None,
+        lists: Sequence[Sequence[int]] = (),
     ) -> None:
         """The kernels work lane by lane, and a complex product does not."""
         rank, size, *_ = self.team.identity
         everyone = values.new_empty(size, values.numel())
         self.issue("allgather", values, everyone)
         if target is not None:
-            start = sum(lists[0][:rank]) if lists else rank * target.numel() * (name == "reduce_scatter")
-            self.finishers.append(lambda: assign(target, everyone[:, start : start + target.numel()].prod(0)))
+            start = (
+                sum(lists[0][:rank])
+                if lists
+                else rank * target.numel() * (name == "reduce_scatter")
+            )
+            self.finishers.append(
+                lambda: assign(target, everyone[:, start : start + target.numel()].prod(0))
+            )
 
 
 def counts(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -143,4 +161,6 @@ def counts(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def _check_alike(tensors: Sequence[torch.Tensor]) -> None:
     if len({tensor.dtype for tensor in tensors}) != 1:
-        raise ValueError(f"expected tensors of one type, not {[tensor.dtype for tensor in tensors]}")
+        raise ValueError(
+            f"expected tensors of one type, not {[tensor.dtype for tensor in tensors]}"
+        )

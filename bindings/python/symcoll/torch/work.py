@@ -96,7 +96,9 @@ class Completer:
 
     def __init__(self, abort: Callable[[str], None]) -> None:
         self._abort = abort
-        self._jobs: queue.SimpleQueue[tuple[Work, torch.futures.Future[None]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Work, torch.futures.Future[None]] | None] = (
+            queue.SimpleQueue()
+        )
         self._idle = threading.Semaphore(0)
         self._threads: list[threading.Thread] = []
 
@@ -104,7 +106,9 @@ class Completer:
         if not self._idle.acquire(blocking=False):
             if not self._threads:
                 atexit.register(self.close)
-            self._threads.append(threading.Thread(target=self._run, name="symcoll-futures", daemon=True))
+            self._threads.append(
+                threading.Thread(target=self._run, name="symcoll-futures", daemon=True)
+            )
             self._threads[-1].start()
         self._jobs.put((work, future))
 
