@@ -19,7 +19,7 @@
 //! No call hangs, and none returns a wrong result as a success. When a rank dies, is late or
 //! disagrees, the team fails on every member with an [`Error`] that names it.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 #[cfg(not(feature = "cpu"))]
 compile_error!("symcoll needs a backend: enable the `cpu` feature");
@@ -40,6 +40,9 @@ mod start;
 mod team;
 mod wait_set;
 mod window;
+
+#[cfg(any(feature = "hip", feature = "cuda"))]
+pub mod device;
 
 pub use atomic::AtomicRef;
 pub use buffer::Buffer;

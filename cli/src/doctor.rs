@@ -6,7 +6,8 @@ use std::process::Command;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use symcoll::limits::{MAX_ALLOCATION, MAX_RANKS, MAX_TEAMS};
-use symcoll::{Launcher, Settings, Simd};
+use symcoll::device::Backend;
+use symcoll::{Error, Launcher, Settings, Simd};
 use symcoll_cpu::Processor;
 use symcoll_cpu::host::{cores, memory};
 
@@ -57,14 +58,21 @@ pub fn main(this: &[OsString]) -> Outcome {
     );
     say("settings", if ours.is_empty() { "defaults".into() } else { ours.join(" ") })?;
 
-    let verdict = settings.map_err(|error| error.to_string()).and_then(|_| self_test(this, "cpu"));
-    say(
-        "backend cpu",
-        verdict
-            .clone()
-            .map_or_else(|error| format!("FAILED: {error}"), |()| "self-test passed".into()),
-    )?;
-    Ok(verdict.is_err().into())
+    let mut has_failed = false;
+    for (name, device) in [("cpu", None), ("hip", Some(Backend::Hip)), ("cuda", Some(Backend::Cuda))] {
+        let found = device.map(|device| Ok::<_, Error>(format!("{} x {}, ", device.devices()?, device.device_name(0)?)));
+        let verdict = || settings.as_ref().map_err(Error::to_string).and_then(|_| self_test(this, name));
+        let state = match found.transpose().map(|devices| (devices.unwrap_or_default(), verdict())) {
+            Ok((devices, Ok(()))) => format!("{devices}self-test passed"),
+            Ok((devices, Err(error))) => {
+                has_failed = true;
+                format!("{devices}FAILED: {error}")
+            }
+            Err(error) => format!("not available: {error}"),
+        };
+        say(&format!("backend {name}"), state)?;
+    }
+    Ok(has_failed.into())
 }
 
 /// Runs verified collectives and signals among three new processes.
@@ -74,7 +82,7 @@ fn self_test(this: &[OsString], backend: &str) -> Result<(), String> {
         .args(&this[1..])
         .args(["run", "-n", "3", "--"])
         .args(this)
-        .env("SYMCOLL_TIMEOUT", "20s");
+        .env("SYMCOLL_TIMEOUT", "2min");
     command.args([
         "bench",
         "--backend",

@@ -157,6 +157,8 @@ fn bench_refuses_bad_flags() {
     fails("$S bench -b 1M -e 1K", 1, "-b 1048576 is larger than -e 1024");
     fails("$S bench -b lots", 2, "expected a size");
     fails("$S bench -i 0", 1, "take a larger step");
+    fails("CUDA_VISIBLE_DEVICES= $S bench --backend cuda", 1, "cu");
+    fails("$S bench --backend hip --mode fresh", 1, "a GPU backend has --mode graph");
     fails("$S bench -f 1", 2, "--stepfactor");
     fails("$S bench -d float -o xor", 1, "xor needs integers");
     fails("$S bench -d complex", 2, "expected all, or one of i8");

@@ -41,10 +41,7 @@ pub fn uneven(
     for (receiver, count) in send.iter().enumerate() {
         let room = (steps.noted(receiver, me + 1)? - steps.noted(receiver, me)?) / dtype.size();
         if room != *count {
-            return Err(steps.fail(Cause::mismatch(
-                (me, format_args!("alltoallv of {count} x {dtype} to rank {receiver}")),
-                (receiver, format_args!("alltoallv of {room} x {dtype} from rank {me}")),
-            )));
+            return Err(steps.fail(Cause::uneven_pair(dtype, (me, *count), (receiver, room))));
         }
         longest = longest.max(steps.noted(receiver, size + 1)?);
     }

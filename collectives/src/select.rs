@@ -18,6 +18,18 @@ pub struct Plan {
     pub piece: usize,
 }
 
+impl Plan {
+    /// The largest buffer or block that a staged call moves in one round, through packets alone.
+    pub fn single_tile(self, kind: CallKind, size: usize) -> usize {
+        use CallKind::*;
+        match kind {
+            Alltoall | Alltoallv | ReduceScatter | ReduceScatterv | Scatter => self.piece,
+            Allreduce | Reduce | Scan if self.two_shot => self.piece * size,
+            _ => self.tile,
+        }
+    }
+}
+
 /// The thresholds of one team, in bytes of [`Call::bytes`].
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
@@ -33,9 +45,14 @@ impl Table {
     pub fn new(platform: Platform, size: usize) -> Self {
         // What a core copies in the time of a meeting, which is longer if it must switch ranks.
         let meeting = platform.first_cache / if platform.crowded { 1 } else { 4 };
+        Self::with_meeting(meeting, platform.forced, size)
+    }
+
+    /// The table of `size` ranks that each copy `meeting` bytes in the time that a meeting takes.
+    pub fn with_meeting(meeting: usize, forced: Option<Algorithm>, size: usize) -> Self {
         let (peers, tile) = ((size - 1).max(1), tile_capacity(size));
         let piece = tile / peers / LINE * LINE;
-        Self { break_even: meeting / peers, forced: platform.forced, tile, piece }
+        Self { break_even: meeting / peers, forced, tile, piece }
     }
 
     /// The plan for `call`.

@@ -61,6 +61,11 @@ elements! {
 }
 
 impl DType {
+    /// Whether this is a [`Scalar`](crate::Scalar) type, which waits can compare.
+    pub const fn is_scalar(self) -> bool {
+        self.is_integer() || matches!(self, Self::F32 | Self::F64)
+    }
+
     /// Whether this is one of the integer types.
     #[inline]
     pub const fn is_integer(self) -> bool {

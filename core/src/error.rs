@@ -25,6 +25,9 @@ pub enum Error {
     /// and the team still works.
     #[error("{0}")]
     Exhausted(String),
+    /// A device or its library is missing, or one of its calls failed.
+    #[error("{0}")]
+    Device(String),
     /// The caller is a forked child of the rank, not the rank.
     #[error("this process is a forked child, and cannot use its parent's team")]
     Forked,
@@ -86,7 +89,7 @@ pub enum Cause {
     Unclosed { rank: usize },
     /// A wait outlasted the timeout.
     #[error(
-        "rank {rank} gave up after waiting {} for {} (SYMCOLL_TIMEOUT sets the limit)",
+        "rank {rank} gave up after waiting {} for {} (the timeout is set by SYMCOLL_TIMEOUT)",
         humantime::format_duration(*after),
         RankList(awaited)
     )]
@@ -103,6 +106,14 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// A sender and a receiver of an alltoallv, each with its count for the block between them.
+    pub fn uneven_pair(dtype: crate::DType, (from, count): (usize, usize), (to, room): (usize, usize)) -> Self {
+        Self::mismatch(
+            (from, format_args!("alltoallv of {count} x {dtype} to rank {to}")),
+            (to, format_args!("alltoallv of {room} x {dtype} from rank {from}")),
+        )
+    }
+
     /// A mismatch between two ranks' calls, worded the same whichever of them finds it.
     pub fn mismatch(one: (usize, impl Display), other: (usize, impl Display)) -> Self {
         let mut sides = [(one.0, one.1.to_string()), (other.0, other.1.to_string())];

@@ -140,6 +140,34 @@ pub enum Update<T> {
     Xor(T),
 }
 
+impl<T> Update<T> {
+    /// The same operation, with each operand converted.
+    pub fn map<U>(self, convert: impl Fn(T) -> U) -> Update<U> {
+        match self {
+            Self::Load => Update::Load,
+            Self::Store(value) => Update::Store(convert(value)),
+            Self::Exchange(value) => Update::Exchange(convert(value)),
+            Self::CompareExchange { expected, new } => Update::CompareExchange { expected: convert(expected), new: convert(new) },
+            Self::Add(value) => Update::Add(convert(value)),
+            Self::Min(value) => Update::Min(convert(value)),
+            Self::Max(value) => Update::Max(convert(value)),
+            Self::And(value) => Update::And(convert(value)),
+            Self::Or(value) => Update::Or(convert(value)),
+            Self::Xor(value) => Update::Xor(convert(value)),
+        }
+    }
+}
+
+impl<T> From<Signal<T>> for Update<T> {
+    #[inline]
+    fn from(signal: Signal<T>) -> Self {
+        match signal {
+            Signal::Set(value) => Self::Store(value),
+            Signal::Add(value) => Self::Add(value),
+        }
+    }
+}
+
 /// A position in one member's copy of an allocation.
 #[derive(Debug)]
 pub struct Remote<'a, M> {

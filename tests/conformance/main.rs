@@ -7,6 +7,10 @@
 pub mod support;
 
 mod collectives;
+#[cfg(all(feature = "hip", feature = "cuda"))]
+mod gpu;
+#[cfg(all(feature = "hip", feature = "cuda"))]
+mod gpu_only;
 mod host_memory;
 mod lower;
 mod messages;
@@ -23,11 +27,11 @@ fn repeats(full: usize) -> usize {
     (full as f64 * variable("TEST_SCALE").unwrap_or(0.05)).ceil() as usize
 }
 
-fn on_processes(launch: Launch, case: fn(&Team) -> Result<()>) {
+fn on_processes(launch: Launch, case: impl Fn(&Team) -> Result<()> + Copy + Sync) {
     launch.start(|| symcoll::init().and_then(|world| finish(case, world))).succeeds_without(&[]);
 }
 
-fn on_threads(launch: Launch, case: fn(&Team) -> Result<()>) {
+fn on_threads(launch: Launch, case: impl Fn(&Team) -> Result<()> + Copy + Sync) {
     let run = || {
         symcoll::run_threads(variable("SYMCOLL_SIZE").unwrap(), Settings::from_env()?, |world| {
             finish(case, world)
@@ -36,19 +40,20 @@ fn on_threads(launch: Launch, case: fn(&Team) -> Result<()>) {
     Launch { ranks: vec![0], ..launch }.start(|| run().map(drop)).succeeds_without(&[]);
 }
 
-fn finish(case: fn(&Team) -> Result<()>, world: Team) -> Result<()> {
+fn finish(case: impl Fn(&Team) -> Result<()>, world: Team) -> Result<()> {
     case(&world).and_then(|()| world.close())
 }
 
 /// Makes a test of each case for one way of running ranks: `name = case, sizes, settings;`.
 macro_rules! tests {
-    ($runner:expr; $($name:ident = $case:path, $sizes:expr $(, $variable:ident = $values:expr)?;)*) => {$(
+    ($runner:expr, $attribute:meta; $($name:ident = $case:path, $sizes:expr $(, $variable:ident = $values:expr)?;)*) => {$(
         #[test]
+        #[$attribute]
         fn $name() {
             for size in $sizes {
                 let launches = [Launch::new(size)];
                 $(let launches = $values.map(|value| launches[0].clone().set(stringify!($variable), value));)?
-                launches.into_iter().for_each(|launch| $runner(launch, $case));
+                launches.into_iter().for_each(|launch| $runner(launch, |backend| $case(backend)));
             }
         }
     )*};
@@ -56,8 +61,8 @@ macro_rules! tests {
 
 /// The cases that every backend runs.
 macro_rules! every_backend {
-    ($runner:expr) => {
-        tests! { $runner;
+    ($runner:expr, $attribute:meta) => {
+        tests! { $runner, $attribute;
             small_counts = collectives::small_counts, [1, 2, 3, 5, 7, 8, 9];
             thresholds = collectives::thresholds, [1, 2, 3, 5, 7, 8, 9];
             each_algorithm = collectives::thresholds, [2, 3], SYMCOLL_ALGORITHM = ["direct", "one-shot", "two-shot"];
@@ -67,7 +72,7 @@ macro_rules! every_backend {
             edge_values = collectives::edge_values, [2, 3];
             shifted_views = collectives::shifted_views, [3];
             random_splits = collectives::random_splits, [4];
-            random_calls = collectives::random_calls, [2, 4];
+            random_calls = collectives::random_calls, [2, 4, 8];
             sleeping_receiver = collectives::sleeping_receiver, [3];
             counters_wrap = collectives::few_random_calls, [3],
                 SYMCOLL_FIRST_CALL = [16, 31, 32].map(|bits| (1u64 << bits) - 50);
@@ -86,8 +91,8 @@ macro_rules! every_backend {
 /// The cases for calls on the host's memory.
 macro_rules! host {
     ($runner:expr) => {
-        every_backend!($runner);
-        tests! { $runner;
+        every_backend!($runner, cfg(test));
+        tests! { $runner, cfg(test);
             vector_levels = collectives::types_and_operators, [2], SYMCOLL_SIMD = ["baseline", "avx2"];
             several_cores = host_memory::several_cores, [2], SYMCOLL_THREADS = [1, 3];
             unmapped_neighbour = host_memory::unmapped_neighbour, [3];
@@ -113,10 +118,38 @@ macro_rules! host {
 mod processes {
     use super::*;
     host!(on_processes);
-    tests! { on_processes; teams_are_cheap = teams::teams_are_cheap, [8]; }
+    tests! { on_processes, cfg(test); teams_are_cheap = teams::teams_are_cheap, [8]; }
 }
 
 mod threads {
     use super::*;
     host!(on_threads);
+}
+
+/// The cases for a GPU, which `scripts/test-gpu` runs.
+#[cfg(all(feature = "hip", feature = "cuda"))]
+macro_rules! gpu {
+    ($runner:expr) => {
+        every_backend!($runner, ignore = "needs a GPU");
+        tests! { $runner, ignore = "needs a GPU";
+            graphs_replay = gpu_only::graphs_replay, [2, 3];
+            numbers_in_device_memory = gpu_only::numbers_in_device_memory, [2];
+            dropped_memory_is_reused = gpu_only::dropped_memory_is_reused, [2];
+            device_header = gpu_only::device_header, [1, 2];
+            ring_example = gpu_only::ring_example, [2, 5];
+            largest_team = collectives::few_random_calls, [16];
+        }
+    };
+}
+
+#[cfg(all(feature = "hip", feature = "cuda"))]
+mod gpu_streams {
+    use super::*;
+    gpu!(gpu::on_streams);
+}
+
+#[cfg(all(feature = "hip", feature = "cuda"))]
+mod gpu_processes {
+    use super::*;
+    gpu!(gpu::on_processes);
 }

@@ -51,11 +51,7 @@ impl OneSided for Group {
 
     #[inline]
     fn signal<T: Atomic>(&self, target: Remote<Block>, signal: Signal<T>) -> Result<()> {
-        let update = match signal {
-            Signal::Set(value) => Update::Store(value),
-            Signal::Add(value) => Update::Add(value),
-        };
-        self.update(target, update, Release, Scope::System).map(drop)
+        self.update(target, signal.into(), Release, Scope::System).map(drop)
     }
 
     #[inline(always)]

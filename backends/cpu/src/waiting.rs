@@ -147,12 +147,17 @@ impl Group {
         if let Some(found) = look() {
             return Ok(Some(found));
         }
-        match (AtHome { group: self, call, peer }).obstacle() {
+        match self.obstacle_at_home(peer) {
             Some(cause) if peer.is_some() || !matches!(cause, Cause::Left { .. }) => {
                 look().map(Some).ok_or_else(|| self.fail(call.into(), cause))
             }
             _ => Ok(None),
         }
+    }
+
+    /// Why a wait for `peer`, or for any rank, cannot end, if it cannot.
+    pub fn obstacle_at_home(&self, peer: Option<usize>) -> Option<Cause> {
+        AtHome { group: self, call: "", peer }.obstacle()
     }
 
     /// Waits on a helper thread, with no deadline, until `is_done` or the team fails.

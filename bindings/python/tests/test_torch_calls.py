@@ -16,6 +16,10 @@ from torch.distributed import ReduceOp
 import symcoll.torch
 from symcoll import ops
 
+# From 2.14 calls pass through torch's dispatcher, which keeps compressed layouts and lazy
+# conjugates from a backend, but lets it split groups and have a CPU `device_id`.
+HAS_DISPATCHER = torch.__version__ >= (2, 14)
+
 
 def start(folder, backend="symcoll", **keywords):
     rank, size = int(os.environ["SYMCOLL_RANK"]), int(os.environ["SYMCOLL_SIZE"])
@@ -111,8 +115,7 @@ def test_reductions_of_every_type_layout_and_operator(tmp_path):
         (ReduceOp.SUM, sum(map(data, range(3)))),
         (ReduceOp.MAX, order[ReduceOp.MAX](map(data, range(3)))),
     ]:
-        # From 2.14 the call goes through torch's dispatcher, which refuses compressed layouts.
-        compressed = [data(rank).to_sparse_csr()] * (torch.__version__ < (2, 14))
+        compressed = [data(rank).to_sparse_csr()] * (not HAS_DISPATCHER)
         for sparse in (data(rank).to_sparse(), data(rank).to_sparse(1), *compressed):
             dist.all_reduce(sparse, op)
             same(sparse, expected)
@@ -168,7 +171,7 @@ def test_moves_of_every_type_and_layout(tmp_path):
         assert all(work.wait() for work in dist.batch_isend_irecv(moves))
         same(tensor, everyone[rank - 1])
 
-    if rank < 2:
+    if rank < 2 and not HAS_DISPATCHER:
         lazy = data(rank, torch.cfloat).conj()
         [dist.group.WORLD.send, dist.group.WORLD.recv][rank]([lazy], 1 - rank, 0).wait()
         same(lazy, data(0, torch.cfloat).conj())
@@ -198,14 +201,14 @@ def test_moves_of_every_type_and_layout(tmp_path):
 def test_the_life_cycle(tmp_path):
     descriptors = []
     for attempt, backend in enumerate(["symcoll", "cpu:symcoll", "SYMCOLL", "gloo"]):
-        rank = start(tmp_path, backend, device_id=torch.device("cpu", 0) if attempt == 1 else None)
+        rank = start(tmp_path, backend, device_id=torch.device("cpu", 0) if attempt == 1 and HAS_DISPATCHER else None)
         pair = dist.new_group([0, 2], backend="symcoll")
         for group, total in [(None, 3), (pair, 2 if rank != 1 else 1), (dist.new_group(), 3)]:
             tensor = torch.ones(1)
             if group is not dist.GroupMember.NON_GROUP_MEMBER:
                 dist.all_reduce(tensor, group=group)
             assert tensor.item() == total
-        if backend == "symcoll" and torch.__version__ >= (2, 14):
+        if backend == "symcoll" and HAS_DISPATCHER:
             half = dist.split_group(split_ranks=[[0, 1], [2]])
             dist.all_reduce(tensor := torch.ones(1), group=half)
             assert tensor.item() == (2 if rank < 2 else 1)

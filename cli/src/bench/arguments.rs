@@ -28,9 +28,9 @@ pub struct Arguments {
     /// Where the buffers are
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub memory: Memory,
-    /// What is timed
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
-    pub mode: Mode,
+    /// What is timed [default: fresh, or graph on a GPU]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub mode: Option<Mode>,
     /// How to print the results
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub format: Format,
@@ -99,6 +99,18 @@ pub enum Operation {
 pub enum Backend {
     #[default]
     Cpu,
+    Hip,
+    Cuda,
+}
+
+impl Backend {
+    pub fn device(self) -> Option<symcoll::device::Backend> {
+        match self {
+            Self::Cpu => None,
+            Self::Hip => Some(symcoll::device::Backend::Hip),
+            Self::Cuda => Some(symcoll::device::Backend::Cuda),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum, strum::Display)]
@@ -121,6 +133,8 @@ pub enum Mode {
     Step,
     /// Calls back to back on untouched buffers, as in nccl-tests
     Loop,
+    /// The same on a GPU, as replays of one graph
+    Graph,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -157,6 +171,16 @@ impl Operation {
 }
 
 impl Arguments {
+    /// The mode, if the backend has it.
+    pub fn mode(&self) -> Result<Mode, String> {
+        match (self.backend, self.mode) {
+            (Backend::Cpu, Some(Mode::Graph)) => Err("--mode graph needs a GPU backend".into()),
+            (Backend::Cpu, mode) => Ok(mode.unwrap_or_default()),
+            (_, Some(Mode::Fresh | Mode::Step)) => Err("a GPU backend has --mode graph and --mode loop".into()),
+            (_, mode) => Ok(mode.unwrap_or(Mode::Graph)),
+        }
+    }
+
     /// The sizes to time, in bytes.
     pub fn sizes(&self) -> Result<Vec<usize>, String> {
         let first = self.minbytes.unwrap_or(self.maxbytes.unwrap_or(8).min(8));

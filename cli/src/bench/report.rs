@@ -5,7 +5,7 @@ use std::io::{self, Write, stdout};
 use serde_json::{Value, json};
 use symcoll_core::OpKind;
 
-use super::arguments::{Format, Operation};
+use super::arguments::{Format, Mode, Operation};
 use super::{Arguments, Case};
 
 /// The result of one form of one case.
@@ -20,6 +20,7 @@ pub struct Measurement {
 
 pub struct Report<'a> {
     arguments: &'a Arguments,
+    mode: Mode,
     ranks: usize,
     /// The operation whose table is being printed.
     heading: Option<Operation>,
@@ -27,15 +28,15 @@ pub struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub fn start(arguments: &'a Arguments, ranks: usize) -> io::Result<Self> {
+    pub fn start(arguments: &'a Arguments, mode: Mode, ranks: usize) -> io::Result<Self> {
         if arguments.format == Format::Table {
-            let Arguments { backend, memory, mode, .. } = arguments;
+            let Arguments { backend, memory, .. } = arguments;
             writeln!(
                 stdout(),
                 "# symcoll bench: {ranks} ranks, {backend} backend, {memory} memory, {mode} mode"
             )?;
         }
-        Ok(Self { arguments, ranks, heading: None, rows: Vec::new() })
+        Ok(Self { arguments, mode, ranks, heading: None, rows: Vec::new() })
     }
 
     pub fn add(&mut self, case: Case, forms: &[Measurement]) -> io::Result<()> {
@@ -85,7 +86,7 @@ impl<'a> Report<'a> {
             "ranks": self.ranks,
             "backend": self.arguments.backend.to_string(),
             "memory": self.arguments.memory.to_string(),
-            "mode": self.arguments.mode.to_string(),
+            "mode": self.mode.to_string(),
         })
     }
 

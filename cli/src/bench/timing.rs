@@ -31,16 +31,20 @@ pub fn measure(
     mode: Mode,
     work: &mut impl Workload,
 ) -> Result<f64> {
+    summarise(world, arguments, |calls| sample(world, mode, work, calls))
+}
+
+/// Microseconds for one call, given a way to take the mean of some calls.
+pub fn summarise(world: &Team, arguments: &Arguments, mut sample: impl FnMut(usize) -> Result<f64>) -> Result<f64> {
     let ranks = world.size();
-    sample(world, mode, work, arguments.warmup_iters.map_or(ranks, |calls| calls as usize))?;
+    sample(arguments.warmup_iters.map_or(ranks, |calls| calls as usize))?;
     if let Some(calls) = arguments.iters {
-        return slowest(world, sample(world, mode, work, calls as usize)?);
+        return slowest(world, sample(calls as usize)?);
     }
     // Whole rounds of calls, so that every rank is the root equally often.
-    let estimate = slowest(world, sample(world, mode, work, ranks)?)?;
+    let estimate = slowest(world, sample(ranks)?)?;
     let calls = ranks * (1 + (SAMPLE_US / (estimate + 0.2) / ranks as f64) as usize);
-    let mut times =
-        (0..SAMPLES).map(|_| sample(world, mode, work, calls)).collect::<Result<Vec<_>>>()?;
+    let mut times = (0..SAMPLES).map(|_| sample(calls)).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     slowest(world, times[SAMPLES / 2])
 }

@@ -31,6 +31,8 @@ pub struct Scenario {
     pub kind: CallKind,
     /// Elements in the buffer, or in each block of it. Uneven blocks have up to this many.
     pub count: usize,
+    /// Whether uneven blocks are full, half and empty, or differ by an element or two.
+    pub is_ragged: bool,
     /// The root, if the collective has one.
     pub root: usize,
     /// Whether the input and output are one buffer.
@@ -57,9 +59,9 @@ impl Scenario {
         self.memory == Memory::Symmetric || (self.memory == Memory::Mixed && rank != 1)
     }
 
-    /// Elements in the block that `from` sends to `to`. Uneven ones are full, half or empty.
+    /// Elements in the block that `from` sends to `to`.
     fn block(&self, from: usize, to: usize) -> usize {
-        let thirds = |seed: usize| self.count * (2 - seed % 3) / 2;
+        let thirds = |seed: usize| match self.is_ragged { true => self.count * (2 - seed % 3) / 2, false => self.count.saturating_sub(seed % 3) };
         match self.kind {
             CallKind::Alltoallv if self.in_place => thirds(from + to),
             CallKind::Alltoallv => thirds(2 * from + to),

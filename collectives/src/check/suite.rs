@@ -5,6 +5,7 @@ use symcoll_core::{Algorithm, CallKind};
 
 use super::scenario::DTYPE;
 use super::{Memory, Scenario};
+use crate::select::Plan;
 
 /// Above this many ranks, work grows with the square of the team, so fewer variants are checked.
 const LARGE: usize = 64;
@@ -70,23 +71,16 @@ pub(super) fn algorithms() -> impl Iterator<Item = (CallKind, Algorithm)> {
 
 /// A call that ends in a short tile: after every slot has been reused, unless the team is large.
 pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -> Scenario {
-    use CallKind::*;
     let memory = if algorithm == Algorithm::Direct { Memory::Symmetric } else { Memory::Private };
     let mut scenario = Scenario {
         kind,
-        count: 0,
-        root: size / 2,
+        count: 0, is_ragged: true, root: size / 2,
         in_place: false,
         memory,
         algorithm: Some(algorithm),
     };
     let [_, tile, piece] = scenario.table(size).thresholds();
-    let unit = if matches!(kind, Alltoall | Alltoallv | ReduceScatter | ReduceScatterv | Scatter) {
-        piece
-    } else {
-        tile
-    };
-    let unit = if algorithm == Algorithm::TwoShot { piece * size } else { unit };
+    let unit = Plan { direct: false, two_shot: algorithm == Algorithm::TwoShot, tile, piece }.single_tile(kind, size);
     let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };
     scenario.count = (whole_tiles * unit + unit / 2) / DTYPE.size() + 1;
     scenario
@@ -107,6 +101,7 @@ fn mixed(size: usize) -> Vec<Vec<Scenario>> {
             count: main.count >> [0, 2, 3, 12][random.usize(..4)],
             root: random.usize(..size),
             in_place: random.bool(),
+is_ragged: random.bool(),
             memory: [Memory::Symmetric, Memory::Private, Memory::Mixed][random.usize(..3)],
             algorithm: Some(algorithm).filter(|_| random.bool()),
         }

@@ -33,7 +33,8 @@ fn every_wait_of_every_algorithm_is_needed() {
         // After this call, every rank's slots are still being read by some peer.
         let before = main_scenario(CallKind::Allgather, Algorithm::OneShot, SIZE);
         let before = Scenario { count: before.count / 6, ..before };
-        let calls = [before, main_scenario(kind, algorithm, SIZE)];
+        // A wait for an empty block guards only the signature.
+let calls = [before, Scenario { is_ragged: false, ..main_scenario(kind, algorithm, SIZE) }];
         let mut scripts = Script::record(SIZE, &calls).unwrap();
         // A rank that tries to go direct posts before it fills, so no wait may count on a post
         // to bring a packet with it.

@@ -256,7 +256,7 @@ impl<'a> Meeting<'a> {
         if waited > self.settings.timeout.saturating_add(grace) {
             return Err(Error::Startup(format!(
                 "rank {rank} gave up after waiting {waited:.1?} for {awaited} \
-                 (SYMCOLL_TIMEOUT sets the limit)"
+                 (the timeout is set by SYMCOLL_TIMEOUT)"
             )));
         }
         let is_due = waited > self.settings.warn_after && self.settings.log >= log::Level::Warn;

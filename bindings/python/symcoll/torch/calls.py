@@ -38,10 +38,12 @@ class Calls:
         self.team = team
         self._native = team._native
         self._completer = Completer(team.abort)
+        self._sequence = 0
         # Calls that have copies left to make, even if nobody waits for them.
         self._unfinished: collections.deque[Work] = collections.deque()
 
     def _stage(self, opts: Any) -> Staging:
+        self._sequence += 1
         blocks = not getattr(opts, "asyncOp", True)
         while self._unfinished and (blocks or self._unfinished[0].is_completed()):
             self._unfinished.popleft().wait()
@@ -240,6 +242,12 @@ class Calls:
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self.team.set_timeout(timeout.total_seconds())

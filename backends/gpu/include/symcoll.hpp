@@ -1,0 +1,357 @@
+// symcoll inside a HIP or CUDA kernel: transfers, signals, waits and atomics. It needs C++17.
+//
+// Pass the host's `DeviceTeam::context()` to the kernel by value. Remote memory is named by this
+// rank's own address of a symmetric array. Counts are in elements, or in bytes for `void`.
+#pragma once
+
+#include "symcoll_atomic.hpp"
+
+namespace symcoll {
+
+constexpr int MAX_RANKS = 16;
+
+// What `wait_until_any` and `test_any` return when they find nothing.
+constexpr u64 NONE = ~0ull;
+
+enum class Cmp { eq, ne, gt, ge, lt, le };
+enum class Signal { set, add };
+
+// Who makes a call together. Every thread of the group passes the same arguments.
+struct Thread {
+    static SYMCOLL_INLINE u32 index() { return 0; }
+    static SYMCOLL_INLINE u32 size() { return 1; }
+    static SYMCOLL_INLINE void sync() {}
+};
+
+struct WorkGroup {
+    static SYMCOLL_INLINE u32 index() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
+    static SYMCOLL_INLINE u32 size() { return blockDim.x * blockDim.y * blockDim.z; }
+    static SYMCOLL_INLINE void sync() { __syncthreads(); }
+};
+
+struct Wavefront {
+    static SYMCOLL_INLINE u32 index() { return WorkGroup::index() % warpSize; }
+    // A work-group's last wavefront may be short.
+    static SYMCOLL_INLINE u32 size() { return least<u32>(warpSize, WorkGroup::size() - WorkGroup::index() + index()); }
+    static SYMCOLL_INLINE void sync() { machine::sync_wavefront(); }
+};
+
+// Elements of this rank's symmetric memory to wait on. A nonzero `status` entry leaves one out.
+template <class T, class Status = int> struct Set {
+    const T *elements;
+    u64 count;
+    const Status *status = nullptr;
+};
+
+namespace detail {
+
+struct alignas(16) Vector { u32 words[4]; };
+
+template <class T> using Relaxed = atomic_ref<T, Order::relaxed>;
+template <class T> struct Exactly { using Type = T; };
+template <class T> constexpr u64 SIZE = sizeof(T);
+template <> inline constexpr u64 SIZE<void> = 1;
+
+// In the host's memory, where a thread of this rank watches it. The layouts here match `layout.rs`.
+struct Status {
+    enum Problem : u64 { none, timeout, mismatch, out_of_bounds, peer_failed };
+    u64 aborted;
+    // By the rank awaited, with one more for "any". A slow wait keeps setting its entry.
+    u64 stalled[MAX_RANKS + 1];
+    // The waiting call: its kind and its number.
+    u64 call[2];
+    u64 problem;
+    u64 details[7];
+};
+
+struct Segment {
+    u64 bytes;
+    // Where each rank's copy is mapped on this device.
+    char *copies[MAX_RANKS];
+    // Where this rank's copy is mapped on each rank's device.
+    u64 seen_at[MAX_RANKS];
+};
+
+struct Heap {
+    u64 has_failed;
+    u64 searches;
+    u64 count;
+    Segment segments[255];
+};
+
+template <class Unit> SYMCOLL_INLINE void copy_units(char *to, const char *from, u64 bytes, u64 index, u64 threads) {
+    Unit *target = (Unit *)to;
+    const Unit *source = (const Unit *)from;
+    u64 at = index, count = bytes / sizeof(Unit);
+#pragma unroll 1
+    for (; at + 3 * threads < count; at += 4 * threads) {
+        Unit a = source[at], b = source[at + threads], c = source[at + 2 * threads], d = source[at + 3 * threads];
+        target[at] = a, target[at + threads] = b, target[at + 2 * threads] = c, target[at + 3 * threads] = d;
+    }
+#pragma unroll 1
+    for (; at < count; at += threads) target[at] = source[at];
+#pragma unroll 1
+    for (at = count * sizeof(Unit) + index; at < bytes; at += threads) to[at] = from[at];
+}
+
+// The part of a copy that falls to thread `index` of `threads`. An aligned element is never split.
+// It has a loop for each alignment, which is too much to repeat at every call.
+static __device__ __attribute__((noinline)) void copy(char *to, const char *from, u64 bytes, u64 index, u64 threads) {
+    u64 alignment = u64(to) | u64(from) | (bytes < sizeof(Vector) ? bytes : 0);
+    if (alignment % 16 == 0) copy_units<Vector>(to, from, bytes, index, threads);
+    else if (alignment % 8 == 0) copy_units<u64>(to, from, bytes, index, threads);
+    else if (alignment % 4 == 0) copy_units<u32>(to, from, bytes, index, threads);
+    else if (alignment % 2 == 0) copy_units<u16>(to, from, bytes, index, threads);
+    else copy_units<u8>(to, from, bytes, index, threads);
+}
+
+template <class T> SYMCOLL_INLINE bool holds(T element, Cmp cmp, T operand) {
+    switch (cmp) {
+    case Cmp::eq: return element == operand;
+    case Cmp::ne: return element != operand;
+    case Cmp::gt: return element > operand;
+    case Cmp::ge: return element >= operand;
+    case Cmp::lt: return element < operand;
+    default: return element <= operand;
+    }
+}
+
+// One value for all the elements of a set, or a pointer to one for each: the vector form.
+template <class T> struct Operand {
+    T value{};
+    const T *values = nullptr;
+    template <class Number> SYMCOLL_INLINE Operand(Number one) : value(one) {}
+    SYMCOLL_INLINE Operand(const T *each) : values(each) {}
+    SYMCOLL_INLINE Operand(T *each) : values(each) {}
+};
+
+}  // namespace detail
+
+template <class T> using Operand = typename detail::Exactly<detail::Operand<T>>::Type;
+template <class T> using Value = typename detail::Exactly<T>::Type;
+
+// One rank's access to its team.
+//
+// A wait ends early when the team fails: it then returns false, NONE or 0, `has_failed` is true, and
+// the host gets the usual error. A kernel should return when that happens.
+struct Context {
+    int rank, size;
+    u64 timeout_ns;
+    detail::Status *status;
+    detail::Heap *heap;
+
+    SYMCOLL_INLINE bool has_failed() const { return detail::Relaxed<u64>(heap->has_failed).load(); }
+
+    // The address of `count` elements in the copy of `peer`. If they are not symmetric memory, or
+    // there is no such rank, this fails the team and returns null.
+    template <class T> SYMCOLL_INLINE T *remote(T *own, int peer, u64 count = 1) const {
+        for (u64 index = 0; index < heap->count && u32(peer) < u32(size); index++) {
+            const detail::Segment &segment = heap->segments[index];
+            u64 offset = u64(own) - u64(segment.copies[rank]);
+            if (offset <= segment.bytes && count <= (segment.bytes - offset) / detail::SIZE<T>) return (T *)(segment.copies[peer] + offset);
+        }
+        fail(detail::Status::out_of_bounds);
+        return nullptr;
+    }
+
+    // The `_nbi` forms start a copy. It is complete after `quiet` by the same group.
+    template <class Group = Thread, class T> SYMCOLL_INLINE void put_nbi(T *target, const T *source, u64 count, int peer) const {
+        move<Group>(count ? remote(target, peer, count) : nullptr, source, count);
+    }
+
+    template <class Group = Thread, class T> SYMCOLL_INLINE void get_nbi(T *target, const T *source, u64 count, int peer) const {
+        move<Group>(target, count ? remote((T *)source, peer, count) : nullptr, count);
+    }
+
+    // On return, any thread of the group may reuse `source`.
+    template <class Group = Thread, class T> SYMCOLL_INLINE void put(T *target, const T *source, u64 count, int peer) const {
+        put_nbi<Group>(target, source, count, peer);
+        Group::sync();
+    }
+
+    // On return, any thread of the group may read `target`.
+    template <class Group = Thread, class T> SYMCOLL_INLINE void get(T *target, const T *source, u64 count, int peer) const {
+        get_nbi<Group>(target, source, count, peer);
+        Group::sync();
+    }
+
+    // Sets or adds to a 32- or 64-bit signal. Whoever sees that sees this thread's earlier puts.
+    template <class S> SYMCOLL_INLINE void signal_op(S *signal, Value<S> value, Signal how, int peer) const {
+        if (S *word = remote(signal, peer)) {
+            atomic_ref<S, Order::release> atomic(*word);
+            if (how == Signal::set) atomic.store(value);
+            else atomic.fetch_add(value);
+        }
+    }
+
+    // Whoever sees the signal sees the data. An empty put still signals.
+    template <class Group = Thread, class T, class S>
+    SYMCOLL_INLINE void put_signal(T *target, const T *source, u64 count, S *signal, Value<S> value, Signal how, int peer) const {
+        put<Group>(target, source, count, peer);
+        if (Group::index() == 0 && !has_failed()) signal_op(signal, value, how, peer);
+    }
+
+    // The signal must follow every thread's stores, so this is as complete as `put_signal`.
+    template <class Group = Thread, class... Arguments> SYMCOLL_INLINE void put_signal_nbi(Arguments... arguments) const {
+        put_signal<Group>(arguments...);
+    }
+
+    // Orders the group's earlier writes before its later ones.
+    template <class Group = Thread> SYMCOLL_INLINE void fence() const {
+        Group::sync();
+        machine::fence<Order::release, Scope::system>();
+    }
+
+    // Completes the group's earlier transfers.
+    template <class Group = Thread> SYMCOLL_INLINE void quiet() const {
+        machine::fence<Order::seq_cst, Scope::system>();
+        Group::sync();
+    }
+
+    // An element of this rank now, with what was put before it.
+    template <class T> SYMCOLL_INLINE T signal_fetch(const T *element) const { return atomic_ref<T, Order::acquire>(*element).load(); }
+
+    template <class T> SYMCOLL_INLINE bool test(const T *element, Cmp cmp, Value<T> value) const {
+        return detail::holds(signal_fetch(element), cmp, value);
+    }
+
+    // `seen` gets the value that satisfied the wait.
+    template <class T> SYMCOLL_INLINE bool wait_until(const T *element, Cmp cmp, Value<T> value, Value<T> *seen = nullptr) const {
+        T now;
+        bool is_true = spin(MAX_RANKS, [&] { return detail::holds(now = signal_fetch(element), cmp, value); });
+        if (seen) *seen = now;
+        return is_true;
+    }
+
+    template <class T> SYMCOLL_INLINE bool wait(const T *element, Value<T> value) const { return wait_until(element, Cmp::ne, value); }
+
+    // True of an empty set.
+    template <class T, class M> SYMCOLL_INLINE bool test_all(Set<T, M> set, Cmp cmp, Operand<T> operand) const {
+        for (u64 at = 0; at < set.count; at++)
+            if (includes(set, at) && !matches(set, at, cmp, operand)) return false;
+        return true;
+    }
+
+    // It is fair: repeated calls report, in time, every element that stays true.
+    template <class T, class M> SYMCOLL_INLINE u64 test_any(Set<T, M> set, Cmp cmp, Operand<T> operand) const {
+        u64 turn = atomic_ref<u64, Order::relaxed, Scope::device>(heap->searches).fetch_add(0x9e3779b97f4a7c15);
+        for (u64 step = 0, first = __umul64hi(turn, set.count); step < set.count; step++) {
+            u64 at = first + step - (first + step < set.count ? 0 : set.count);
+            if (includes(set, at) && matches(set, at, cmp, operand)) return at;
+        }
+        return NONE;
+    }
+
+    // Writes the indices of the true elements in order, and returns how many there are.
+    template <class T, class M> SYMCOLL_INLINE u64 test_some(Set<T, M> set, Cmp cmp, Operand<T> operand, u64 *indices) const {
+        u64 found = 0;
+        for (u64 at = 0; at < set.count; at++)
+            if (includes(set, at) && matches(set, at, cmp, operand)) indices[found++] = at;
+        return found;
+    }
+
+    template <class T, class M> SYMCOLL_INLINE bool wait_until_all(Set<T, M> set, Cmp cmp, Operand<T> operand) const {
+        u64 at = 0;
+        return spin(MAX_RANKS, [&] {
+            while (at < set.count && (!includes(set, at) || matches(set, at, cmp, operand))) at++;
+            return at == set.count;
+        });
+    }
+
+    // An empty set gives NONE at once.
+    template <class T, class M> SYMCOLL_INLINE u64 wait_until_any(Set<T, M> set, Cmp cmp, Operand<T> operand) const {
+        u64 found = NONE;
+        if (!is_empty(set)) spin(MAX_RANKS, [&] { return (found = test_any(set, cmp, operand)) != NONE; });
+        return found;
+    }
+
+    // An empty set gives 0 at once.
+    template <class T, class M> SYMCOLL_INLINE u64 wait_until_some(Set<T, M> set, Cmp cmp, Operand<T> operand, u64 *indices) const {
+        u64 found = 0;
+        if (!is_empty(set)) spin(MAX_RANKS, [&] { return (found = test_some(set, cmp, operand, indices)) != 0; });
+        return found;
+    }
+
+    // Repeats `is_ready` until it is true, the host aborts, or the timeout passes. `awaited` is the
+    // rank that it needs, or MAX_RANKS for any. `call` names the call for the host's messages.
+    template <class F> SYMCOLL_INLINE bool spin(int awaited, F is_ready, u64 call = NONE, u64 number = 0) const {
+        u64 started = 0;
+        for (u32 looks = 1; !is_ready(); looks++) {
+            if (looks % 512) continue;
+            u64 now = machine::nanoseconds();
+            started = started ? started : now;
+            detail::Relaxed<u64>(status->call[0]).store(call);
+            detail::Relaxed<u64>(status->call[1]).store(number);
+            detail::Relaxed<u64>(status->stalled[awaited]).store(1);
+            if (has_failed() || detail::Relaxed<u64>(status->aborted).load()) return fail(detail::Status::peer_failed);
+            if (now - started > timeout_ns) return fail(detail::Status::timeout, u64(awaited));
+        }
+        return true;
+    }
+
+    // Reports this rank's first problem to the host, and returns false.
+    template <class... Details> SYMCOLL_INLINE bool fail(detail::Status::Problem problem, Details... details) const {
+        if (detail::Relaxed<u64>(heap->has_failed).exchange(1) == 0) {
+            u64 *next = status->details;
+            (detail::Relaxed<u64>(*next++).store(details), ...);
+            (void)next;
+            atomic_ref<u64, Order::release>(status->problem).store(problem);
+        }
+        return false;
+    }
+
+  private:
+    template <class Group, class T> static SYMCOLL_INLINE void move(T *target, const T *source, u64 count) {
+        // The source may be what other threads of the group have just written.
+        Group::sync();
+        if (target && source) detail::copy((char *)target, (const char *)source, count * detail::SIZE<T>, Group::index(), Group::size());
+    }
+
+    template <class T, class M> static SYMCOLL_INLINE bool includes(Set<T, M> set, u64 at) { return !set.status || !set.status[at]; }
+
+    template <class T, class M> static SYMCOLL_INLINE bool is_empty(Set<T, M> set) {
+        for (u64 at = 0; at < set.count; at++)
+            if (includes(set, at)) return false;
+        return true;
+    }
+
+    template <class T, class M> SYMCOLL_INLINE bool matches(Set<T, M> set, u64 at, Cmp cmp, Operand<T> operand) const {
+        return test(set.elements + at, cmp, operand.values ? operand.values[at] : operand.value);
+    }
+};
+
+// The context of the functions below, one for each source file. Set it from an earlier kernel.
+static __device__ Context default_context;
+
+#define SYMCOLL_BY_THREAD(name) \
+    template <class... Arguments> static SYMCOLL_INLINE auto name(Arguments... arguments) { return default_context.name(arguments...); }
+#define SYMCOLL_BY_GROUP(name)                                                                               \
+    template <class Group = Thread, class... Arguments> static SYMCOLL_INLINE void name(Arguments... arguments) { \
+        default_context.template name<Group>(arguments...);                                                  \
+    }
+
+SYMCOLL_BY_GROUP(put)
+SYMCOLL_BY_GROUP(put_nbi)
+SYMCOLL_BY_GROUP(get)
+SYMCOLL_BY_GROUP(get_nbi)
+SYMCOLL_BY_GROUP(put_signal)
+SYMCOLL_BY_GROUP(put_signal_nbi)
+SYMCOLL_BY_GROUP(fence)
+SYMCOLL_BY_GROUP(quiet)
+SYMCOLL_BY_THREAD(remote)
+SYMCOLL_BY_THREAD(signal_op)
+SYMCOLL_BY_THREAD(signal_fetch)
+SYMCOLL_BY_THREAD(wait)
+SYMCOLL_BY_THREAD(wait_until)
+SYMCOLL_BY_THREAD(wait_until_all)
+SYMCOLL_BY_THREAD(wait_until_any)
+SYMCOLL_BY_THREAD(wait_until_some)
+SYMCOLL_BY_THREAD(test)
+SYMCOLL_BY_THREAD(test_all)
+SYMCOLL_BY_THREAD(test_any)
+SYMCOLL_BY_THREAD(test_some)
+
+#undef SYMCOLL_BY_THREAD
+#undef SYMCOLL_BY_GROUP
+
+}  // namespace symcoll

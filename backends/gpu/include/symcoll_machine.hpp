@@ -1,0 +1,167 @@
+// The few operations that differ between AMD and NVIDIA GPUs. It includes nothing, so that hiprtc
+// and NVRTC take it as it is.
+#pragma once
+
+#define SYMCOLL_INLINE __device__ inline __attribute__((always_inline))
+
+namespace symcoll {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+enum class Order { relaxed, acquire, release, acq_rel, seq_cst };
+enum class Scope { work_item, sub_group, work_group, device, system };
+
+namespace machine {
+
+template <int BYTES> struct WordOf;
+template <> struct WordOf<1> { using Type = u8; };
+template <> struct WordOf<2> { using Type = u16; };
+template <> struct WordOf<4> { using Type = u32; };
+template <> struct WordOf<8> { using Type = u64; };
+
+// The unsigned integer as wide as T.
+template <class T> using Word = typename WordOf<sizeof(T)>::Type;
+
+template <class To, class From> SYMCOLL_INLINE To bits(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    union { From from; To to; } both{from};
+    return both.to;
+}
+
+enum class Change { exchange, add, bit_and, bit_or, bit_xor };
+
+#if defined(__HIP__) || defined(__HIPCC_RTC__)
+
+template <Scope S> constexpr int scope = int(S) + __HIP_MEMORY_SCOPE_SINGLETHREAD;
+
+// The builtin takes only literals.
+#define SYMCOLL_FENCE(order)                                                         \
+    do {                                                                             \
+        if constexpr (S == Scope::system) __builtin_amdgcn_fence(order, "");         \
+        else if constexpr (S == Scope::device) __builtin_amdgcn_fence(order, "agent"); \
+        else __builtin_amdgcn_fence(order, "workgroup");                             \
+    } while (false)
+
+template <Order O, Scope S> SYMCOLL_INLINE void fence() {
+    if constexpr (O == Order::acquire) SYMCOLL_FENCE(__ATOMIC_ACQUIRE);
+    else if constexpr (O == Order::release) SYMCOLL_FENCE(__ATOMIC_RELEASE);
+    else SYMCOLL_FENCE(__ATOMIC_SEQ_CST);
+}
+
+#undef SYMCOLL_FENCE
+
+template <bool ACQUIRES, Scope S, class W> SYMCOLL_INLINE W load(const W *at) {
+    return __hip_atomic_load(at, ACQUIRES ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED, scope<S>);
+}
+
+template <Scope S, class W> SYMCOLL_INLINE void store(W *at, W value) {
+    __hip_atomic_store(at, value, __ATOMIC_RELAXED, scope<S>);
+}
+
+template <Change C, Scope S, class W> SYMCOLL_INLINE W change(W *at, W value) {
+    constexpr int order = __ATOMIC_RELAXED;
+    if constexpr (C == Change::exchange) return __hip_atomic_exchange(at, value, order, scope<S>);
+    else if constexpr (C == Change::add) return __hip_atomic_fetch_add(at, value, order, scope<S>);
+    else if constexpr (C == Change::bit_and) return __hip_atomic_fetch_and(at, value, order, scope<S>);
+    else if constexpr (C == Change::bit_or) return __hip_atomic_fetch_or(at, value, order, scope<S>);
+    else return __hip_atomic_fetch_xor(at, value, order, scope<S>);
+}
+
+template <Scope S, class W> SYMCOLL_INLINE W compare_exchange(W *at, W expected, W value) {
+    __hip_atomic_compare_exchange_strong(at, &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED, scope<S>);
+    return expected;
+}
+
+SYMCOLL_INLINE void sync_wavefront() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// The constant-rate clock ticks at 100 MHz.
+SYMCOLL_INLINE u64 nanoseconds() { return 10 * u64(wall_clock64()); }
+
+SYMCOLL_INLINE float from_half(u16 half) { return bits<_Float16>(half); }
+SYMCOLL_INLINE u16 to_half(float value) { return bits<u16>(_Float16(value)); }
+
+#else
+
+// An instruction's scope is part of its text.
+#define SYMCOLL_PTX(S, before, after, ...)                                                     \
+    do {                                                                                       \
+        if constexpr (S == Scope::system) asm volatile(before ".sys" after __VA_ARGS__);       \
+        else if constexpr (S == Scope::device) asm volatile(before ".gpu" after __VA_ARGS__);  \
+        else asm volatile(before ".cta" after __VA_ARGS__);                                    \
+    } while (false)
+
+template <Order O, Scope S> SYMCOLL_INLINE void fence() {
+    if constexpr (O == Order::seq_cst) SYMCOLL_PTX(S, "fence.sc", ";", ::: "memory");
+    else SYMCOLL_PTX(S, "fence.acq_rel", ";", ::: "memory");
+}
+
+// A 64-bit register holds a load or store of any width.
+#define SYMCOLL_SIZED(S, name, operands, ...)                                             \
+    do {                                                                                  \
+        if constexpr (sizeof(W) == 1) SYMCOLL_PTX(S, name, ".u8" operands, __VA_ARGS__);  \
+        if constexpr (sizeof(W) == 2) SYMCOLL_PTX(S, name, ".u16" operands, __VA_ARGS__); \
+        if constexpr (sizeof(W) == 4) SYMCOLL_PTX(S, name, ".u32" operands, __VA_ARGS__); \
+        if constexpr (sizeof(W) == 8) SYMCOLL_PTX(S, name, ".u64" operands, __VA_ARGS__); \
+    } while (false)
+
+template <bool ACQUIRES, Scope S, class W> SYMCOLL_INLINE W load(const W *at) {
+    u64 value;
+    if constexpr (ACQUIRES) SYMCOLL_SIZED(S, "ld.acquire", " %0, [%1];", : "=l"(value) : "l"(at) : "memory");
+    else SYMCOLL_SIZED(S, "ld.relaxed", " %0, [%1];", : "=l"(value) : "l"(at) : "memory");
+    return W(value);
+}
+
+template <Scope S, class W> SYMCOLL_INLINE void store(W *at, W value) {
+    SYMCOLL_SIZED(S, "st.relaxed", " [%0], %1;", :: "l"(at), "l"(u64(value)) : "memory");
+}
+
+#define SYMCOLL_SCOPED(S, name, ...) \
+    (S == Scope::system ? name##_system(__VA_ARGS__) : S == Scope::device ? name(__VA_ARGS__) : name##_block(__VA_ARGS__))
+
+template <Change C, Scope S, class W> SYMCOLL_INLINE W change(W *at, W value) {
+    if constexpr (C == Change::exchange) return SYMCOLL_SCOPED(S, atomicExch, at, value);
+    else if constexpr (C == Change::add) return SYMCOLL_SCOPED(S, atomicAdd, at, value);
+    else if constexpr (C == Change::bit_and) return SYMCOLL_SCOPED(S, atomicAnd, at, value);
+    else if constexpr (C == Change::bit_or) return SYMCOLL_SCOPED(S, atomicOr, at, value);
+    else return SYMCOLL_SCOPED(S, atomicXor, at, value);
+}
+
+template <Scope S, class W> SYMCOLL_INLINE W compare_exchange(W *at, W expected, W value) {
+    return SYMCOLL_SCOPED(S, atomicCAS, at, expected, value);
+}
+
+#undef SYMCOLL_PTX
+#undef SYMCOLL_SIZED
+#undef SYMCOLL_SCOPED
+
+SYMCOLL_INLINE void sync_wavefront() { __syncwarp(); }
+
+SYMCOLL_INLINE u64 nanoseconds() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+SYMCOLL_INLINE float from_half(u16 half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+SYMCOLL_INLINE u16 to_half(float value) {
+    u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+
+#endif
+
+}  // namespace machine
+}  // namespace symcoll

@@ -1,0 +1,212 @@
+//! The calls of HIP and of the CUDA driver, loaded at run time. Most differ only in name.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use libloading::Library;
+use symcoll_core::{Error, Result};
+
+/// A vendor's opaque object, or an address on a device.
+pub type Handle = *mut c_void;
+
+/// What lets another process map an allocation.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
+/// Whose GPU runtime to use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    /// AMD's HIP, from ROCm 6.
+    Hip,
+    /// NVIDIA's CUDA driver and NVRTC, from CUDA 12.
+    Cuda,
+}
+
+impl std::fmt::Display for Vendor {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(self.pick("HIP", "CUDA"))
+    }
+}
+
+impl Vendor {
+    pub(crate) fn pick<T>(self, hip: T, cuda: T) -> T {
+        if self == Self::Hip { hip } else { cuda }
+    }
+
+    /// Opens the first of `names` that the system's search path, or the vendor's usual folder, has.
+    pub(crate) fn open(self, names: &[&str]) -> Result<&'static Library> {
+        let (variable, usual) = self.pick(("ROCM_PATH", "/opt/rocm"), ("CUDA_HOME", "/usr/local/cuda"));
+        let root = std::env::var(variable).unwrap_or_else(|_| usual.into());
+        let folders = [String::new(), format!("{root}/lib/"), format!("{root}/lib64/")];
+        let mut paths = folders.iter().flat_map(|folder| names.iter().map(move |name| format!("{folder}{name}")));
+        // SAFETY: the vendors' libraries do nothing unsound as they load, and are never unloaded.
+        let library = paths.find_map(|path| unsafe { Library::new(path) }.ok());
+        let missing = || Error::Device(format!("cannot load {}: install {self}, or set {variable}", names.join(" or ")));
+        library.map(|library| &*Box::leak(Box::new(library))).ok_or_else(missing)
+    }
+}
+
+/// A vendor's function, with its name for messages.
+#[derive(Clone, Copy)]
+pub struct Function<F> {
+    /// Its symbol.
+    pub name: &'static str,
+    /// The function.
+    pub call: F,
+}
+
+/// Declares a table of functions that return a status, each with its names in the vendors' order.
+macro_rules! table {
+    ($(#[$doc:meta])* $table:ident; $($field:ident: $($name:ident)/+ ($($argument:ty),*);)*) => {
+        $(#[$doc])*
+        pub struct $table {$(
+            #[doc = stringify!($($name)/+)]
+            pub $field: $crate::driver::Function<unsafe extern "C" fn($($argument),*) -> std::ffi::c_int>,
+        )*}
+
+        impl $table {
+            /// Each function's first name, and the sizes of its arguments.
+            pub const DECLARED: &[(&str, &[usize])] = &[$(([$(stringify!($name)),+][0], &[$(size_of::<$argument>()),*])),*];
+
+            pub(crate) fn load(library: &'static libloading::Library, column: usize) -> Result<Self> {
+                Ok(Self {$($field: {
+                    let name = [$(stringify!($name)),+][column];
+                    // SAFETY: tests check these declarations against the vendors' own.
+                    let call = unsafe { library.get(name) }.map_err(|_| Error::Device(format!("the GPU runtime is too old: it lacks {name}")))?;
+                    $crate::driver::Function { name, call: *call }
+                },)*})
+            }
+        }
+    };
+}
+pub(crate) use table;
+
+table! {
+    /// What both runtimes have.
+    Common;
+    init: hipInit/cuInit(c_uint);
+    device_count: hipGetDeviceCount/cuDeviceGetCount(*mut c_int);
+    device_name: hipDeviceGetName/cuDeviceGetName(*mut c_char, c_int, c_int);
+    bus_id: hipDeviceGetPCIBusId/cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
+    attribute: hipDeviceGetAttribute/cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    error_string: hipDrvGetErrorString/cuGetErrorString(c_int, *mut *const c_char);
+    synchronize: hipDeviceSynchronize/cuCtxSynchronize();
+    allocate: hipMalloc/cuMemAlloc_v2(*mut Handle, usize);
+    free: hipFree/cuMemFree_v2(Handle);
+    allocate_host: hipHostMalloc/cuMemHostAlloc(*mut Handle, usize, c_uint);
+    free_host: hipHostFree/cuMemFreeHost(Handle);
+    export: hipIpcGetMemHandle/cuIpcGetMemHandle(*mut IpcHandle, Handle);
+    import: hipIpcOpenMemHandle/cuIpcOpenMemHandle_v2(*mut Handle, IpcHandle, c_uint);
+    close_import: hipIpcCloseMemHandle/cuIpcCloseMemHandle(Handle);
+    upload: hipMemcpyHtoDAsync/cuMemcpyHtoDAsync_v2(Handle, *const c_void, usize, Handle);
+    download: hipMemcpyDtoHAsync/cuMemcpyDtoHAsync_v2(*mut c_void, Handle, usize, Handle);
+    fill: hipMemsetD8Async/cuMemsetD8Async(Handle, u8, usize, Handle);
+    create_stream: hipStreamCreateWithFlags/cuStreamCreate(*mut Handle, c_uint);
+    destroy_stream: hipStreamDestroy/cuStreamDestroy_v2(Handle);
+    synchronize_stream: hipStreamSynchronize/cuStreamSynchronize(Handle);
+    capture_status: hipStreamIsCapturing/cuStreamIsCapturing(Handle, *mut c_int);
+    begin_capture: hipStreamBeginCapture/cuStreamBeginCapture_v2(Handle, c_int);
+    end_capture: hipStreamEndCapture/cuStreamEndCapture(Handle, *mut Handle);
+    instantiate: hipGraphInstantiateWithFlags/cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    upload_graph: hipGraphUpload/cuGraphUpload(Handle, Handle);
+    launch_graph: hipGraphLaunch/cuGraphLaunch(Handle, Handle);
+    destroy_graph: hipGraphDestroy/cuGraphDestroy(Handle);
+    destroy_instance: hipGraphExecDestroy/cuGraphExecDestroy(Handle);
+    create_event: hipEventCreateWithFlags/cuEventCreate(*mut Handle, c_uint);
+    destroy_event: hipEventDestroy/cuEventDestroy_v2(Handle);
+    record_event: hipEventRecord/cuEventRecord(Handle, Handle);
+    wait_event: hipStreamWaitEvent/cuStreamWaitEvent(Handle, Handle, c_uint);
+    load_module: hipModuleLoadData/cuModuleLoadData(*mut Handle, *const c_void);
+    unload_module: hipModuleUnload/cuModuleUnload(Handle);
+    function: hipModuleGetFunction/cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    occupancy: hipModuleOccupancyMaxActiveBlocksPerMultiprocessor/cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
+    launch: hipModuleLaunchKernel/cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+}
+
+table! {
+    /// What HIP does its own way: a thread has a current device.
+    Hip;
+    current: hipGetDevice(*mut c_int);
+    make_current: hipSetDevice(c_int);
+    enable_peer: hipDeviceEnablePeerAccess(c_int, c_uint);
+    allocate_coherent: hipExtMallocWithFlags(*mut Handle, usize, c_uint);
+}
+
+table! {
+    /// What CUDA does its own way: a thread has a current context.
+    Cuda;
+    primary_context: cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    current: cuCtxGetCurrent(*mut Handle);
+    make_current: cuCtxSetCurrent(Handle);
+    enable_peer: cuCtxEnablePeerAccess(Handle, c_uint);
+}
+
+/// The vendors' constants. A pair has HIP's first.
+pub mod constants {
+    #![expect(missing_docs, reason = "each is named for its meaning")]
+    pub const OUT_OF_MEMORY: i32 = 2;
+    pub const PEER_ALREADY_ENABLED: i32 = 704;
+    pub const MULTIPROCESSOR_COUNT: [i32; 2] = [63, 16];
+    pub const CUDA_COMPUTE_CAPABILITY: [i32; 2] = [75, 76];
+    /// Portable and mapped, and for HIP coherent.
+    pub const HOST_FLAGS: [u32; 2] = [0x4000_0003, 3];
+    /// Plain `hipMalloc` memory is not coherent between devices while kernels run.
+    pub const HIP_FINE_GRAINED: u32 = 1;
+    pub const LAZY_PEER_ACCESS: u32 = 1;
+    pub const NON_BLOCKING_STREAM: u32 = 1;
+    pub const RELAXED_CAPTURE: i32 = 2;
+    pub const UNTIMED_EVENT: u32 = 2;
+}
+
+pub(crate) enum Own {
+    Hip(Hip),
+    Cuda(Cuda),
+}
+
+/// A runtime that has been loaded and initialised.
+pub(crate) struct Driver {
+    pub vendor: Vendor,
+    pub common: Common,
+    pub own: Own,
+}
+
+/// Calls a driver's function, and turns its status into a result. It is unsafe, as the call is.
+macro_rules! call {
+    ($driver:expr, $function:expr $(, $argument:expr)*) => {
+        $driver.check($function.name, ($function.call)($($argument),*))
+    };
+}
+pub(crate) use call;
+
+impl Driver {
+    pub fn get(vendor: Vendor) -> Result<&'static Self> {
+        static DRIVERS: [OnceLock<Result<Driver>>; 2] = [const { OnceLock::new() }; 2];
+        DRIVERS[vendor as usize].get_or_init(|| Self::load(vendor)).as_ref().map_err(Error::clone)
+    }
+
+    fn load(vendor: Vendor) -> Result<Self> {
+        let library = vendor.open(vendor.pick(&["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"], &["libcuda.so.1"]))?;
+        let own = match vendor {
+            Vendor::Hip => Own::Hip(Hip::load(library, 0)?),
+            Vendor::Cuda => Own::Cuda(Cuda::load(library, 0)?),
+        };
+        let driver = Self { vendor, common: Common::load(library, vendor as usize)?, own };
+        // SAFETY: it takes no pointers.
+        unsafe { call!(driver, driver.common.init, 0) }.map(|()| driver)
+    }
+
+    pub fn check(&self, name: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut text = std::ptr::null();
+        // SAFETY: the driver points `text` at a static string, or leaves it null.
+        let text = unsafe {
+            (self.common.error_string.call)(status, &mut text);
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        let message = format!("{name} failed with {status}: {}", text.to_string_lossy());
+        Err(if status == constants::OUT_OF_MEMORY { Error::Exhausted(message) } else { Error::Device(message) })
+    }
+}

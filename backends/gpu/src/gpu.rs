@@ -1,0 +1,154 @@
+//! One device, as this process sees it.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use symcoll_core::{Error, Result};
+
+use crate::driver::{Driver, Function, Handle, Own, call, constants};
+use crate::layout::{THREADS, library_source};
+use crate::{Kernel, Module, Vendor};
+
+/// A device. It stays open for as long as the process lives.
+pub struct Gpu {
+    pub(crate) driver: &'static Driver,
+    ordinal: c_int,
+    /// CUDA's primary context, which the runtime API and so the frameworks use too.
+    context: usize,
+    /// The model.
+    pub name: String,
+    /// What tells it from the host's other devices, whatever ordinal it has in each process.
+    pub bus_id: String,
+    library: OnceLock<Result<Library>>,
+}
+
+/// The library's own kernels.
+pub struct Library {
+    /// Plays a [`Program`](crate::layout::Program).
+    pub collective: Kernel,
+    /// Takes a context and a [`Transfer`](crate::layout::Transfer).
+    pub transfer: Kernel,
+    /// Takes a context and an [`Atomic`](crate::layout::Atomic).
+    pub atomic: Kernel,
+    /// Takes a context and a [`Query`](crate::layout::Query).
+    pub query: Kernel,
+    /// How many blocks of `collective` the device runs at once.
+    pub resident_blocks: usize,
+}
+
+impl Gpu {
+    /// How many devices there are. A missing library, or none at all, is an error.
+    pub fn count(vendor: Vendor) -> Result<usize> {
+        let (driver, mut count) = (Driver::get(vendor)?, 0);
+        // SAFETY: it fills one integer.
+        unsafe { call!(driver, driver.common.device_count, &mut count) }?;
+        (count > 0).then_some(count as usize).ok_or_else(|| Error::Device(format!("there is no {vendor} device")))
+    }
+
+    /// The device with `ordinal`.
+    pub fn open(vendor: Vendor, ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<(u8, usize), &Gpu>> = Mutex::new(BTreeMap::new());
+        let (driver, count) = (Driver::get(vendor)?, Self::count(vendor)?);
+        if ordinal >= count {
+            return Err(Error::Device(format!("there is no {vendor} device {ordinal} among {count}")));
+        }
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(gpu) = open.get(&(vendor as u8, ordinal)) {
+            return Ok(gpu);
+        }
+        let text = |function: Function<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>| {
+            let mut text = [0u8; 256];
+            // SAFETY: it writes fewer bytes than the buffer holds.
+            unsafe { call!(driver, function, text.as_mut_ptr().cast(), 255, ordinal as c_int) }?;
+            Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
+        };
+        let mut context: Handle = std::ptr::null_mut();
+        if let Own::Cuda(cuda) = &driver.own {
+            // SAFETY: it fills one handle.
+            unsafe { call!(driver, cuda.primary_context, &mut context, ordinal as c_int) }?;
+        }
+        let (name, bus_id) = (text(driver.common.device_name)?, text(driver.common.bus_id)?);
+        let gpu = Self { driver, ordinal: ordinal as c_int, context: context.expose_provenance(), name, bus_id, library: OnceLock::new() };
+        Ok(open.entry((vendor as u8, ordinal)).or_insert(Box::leak(Box::new(gpu))))
+    }
+
+    /// The device's number in this process.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal as usize
+    }
+
+    /// The library's kernels, all loaded at once: loading one later would wait for a spinning peer.
+    pub fn library(&'static self) -> Result<&'static Library> {
+        let load = || {
+            let module = Module::compile(self, &library_source())?;
+            let [collective, transfer, atomic, query] = ["collective", "transfer", "atomic", "query"].map(|name| module.kernel(name));
+            let collective = collective?;
+            let processors = self.attribute(constants::MULTIPROCESSOR_COUNT[self.driver.vendor as usize])?;
+            let resident_blocks = collective.occupancy(THREADS)? * processors as usize;
+            Ok(Library { collective, transfer: transfer?, atomic: atomic?, query: query?, resident_blocks })
+        };
+        self.library.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    /// Waits for all of this process's work on the device.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no arguments.
+        self.enter(|driver| unsafe { call!(driver, driver.common.synchronize) })
+    }
+
+    /// Lets this device reach the memory that this process has on `peer`.
+    pub fn enable_access(&self, peer: &Self) -> Result<()> {
+        // SAFETY: the context is a live one.
+        self.enter(|driver| unsafe {
+            let (name, status) = match &driver.own {
+                _ if peer.ordinal == self.ordinal => return Ok(()),
+                Own::Hip(hip) => (hip.enable_peer.name, (hip.enable_peer.call)(peer.ordinal, 0)),
+                Own::Cuda(cuda) => (cuda.enable_peer.name, (cuda.enable_peer.call)(handle(peer.context), 0)),
+            };
+            if status == constants::PEER_ALREADY_ENABLED { Ok(()) } else { driver.check(name, status) }
+        })
+    }
+
+    /// What to compile for, where the compiler cannot tell by itself.
+    pub(crate) fn architecture(&self) -> Result<Option<String>> {
+        let [major, minor] = constants::CUDA_COMPUTE_CAPABILITY;
+        let name = || Ok(format!("sm_{}{}", self.attribute(major)?, self.attribute(minor)?));
+        (self.driver.vendor == Vendor::Cuda).then(name).transpose()
+    }
+
+    /// Runs `calls` with this device current, and then puts the thread's own back.
+    pub(crate) fn enter<R>(&self, calls: impl FnOnce(&Driver) -> Result<R>) -> Result<R> {
+        let driver = self.driver;
+        macro_rules! with_current {
+            ($api:expr, $wanted:expr) => {{
+                let mut earlier = $wanted;
+                call!(driver, $api.current, &mut earlier)?;
+                if earlier == $wanted {
+                    return calls(driver);
+                }
+                call!(driver, $api.make_current, $wanted)?;
+                let outcome = calls(driver);
+                call!(driver, $api.make_current, earlier).and(outcome)
+            }};
+        }
+        // SAFETY: these calls only read and set the thread's current device.
+        unsafe {
+            match &driver.own {
+                Own::Hip(hip) => with_current!(hip, self.ordinal),
+                Own::Cuda(cuda) => with_current!(cuda, handle(self.context)),
+            }
+        }
+    }
+
+    fn attribute(&self, attribute: c_int) -> Result<c_int> {
+        let (driver, mut value) = (self.driver, 0);
+        // SAFETY: it fills one integer.
+        unsafe { call!(driver, driver.common.attribute, &mut value, attribute, self.ordinal) }.map(|()| value)
+    }
+}
+
+/// Handles are kept as numbers, since the vendors' objects may be used from any thread.
+pub(crate) fn handle(number: usize) -> Handle {
+    std::ptr::with_exposed_provenance_mut(number)
+}

@@ -1,0 +1,178 @@
+//! What the kernels take, laid out as the headers in `kernels/` and `include/` declare it.
+#![expect(missing_docs, reason = "the headers describe these fields")]
+
+use std::sync::atomic::AtomicU64;
+
+use bytemuck::{Pod, Zeroable};
+use symcoll_core::steps::{RING_DEPTH, tile_capacity};
+
+/// The most ranks in a team of GPUs. The steps of its calls then fit in a kernel's parameters.
+pub const MAX_RANKS: usize = 16;
+/// The most segments in a heap.
+pub const MAX_SEGMENTS: usize = 255;
+/// Threads in a block.
+pub const THREADS: usize = 512;
+/// Bytes in a packet.
+pub const PACKET: usize = tile_capacity(MAX_RANKS);
+/// Bytes that a lane keeps: its counters, its ring's entries and their packets.
+pub const LANE: usize = 256 + RING_DEPTH * (MAX_RANKS * 64 + PACKET);
+pub const NONE: u64 = u64::MAX;
+
+/// A kernel's access to its team: `symcoll::Context` in the device header.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Context {
+    pub rank: i32,
+    pub size: i32,
+    pub timeout_ns: u64,
+    pub status: u64,
+    pub heap: u64,
+}
+
+#[repr(C)]
+pub struct Status {
+    pub aborted: AtomicU64,
+    pub stalled: [AtomicU64; MAX_RANKS + 1],
+    pub call: [AtomicU64; 2],
+    pub problem: AtomicU64,
+    pub details: [AtomicU64; 7],
+}
+
+impl Status {
+    pub const TIMEOUT: u64 = 1;
+    pub const MISMATCH: u64 = 2;
+    pub const OUT_OF_BOUNDS: u64 = 3;
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Segment {
+    pub bytes: u64,
+    pub copies: [u64; MAX_RANKS],
+    pub seen_at: [u64; MAX_RANKS],
+}
+
+/// The heap's table has two words of the kernels' own, then the count, and then the segments.
+pub const HEAP_COUNT: usize = 16;
+pub const HEAP_SEGMENTS: usize = 24;
+pub const HEAP: usize = HEAP_SEGMENTS + MAX_SEGMENTS * size_of::<Segment>();
+
+/// A recorded collective.
+///
+/// A step is a word: its kind in the low byte, then two small numbers, then a 40-bit amount.
+///
+/// | Kind | Numbers | Amount | Words that follow |
+/// |---|---|---|---|
+/// | copy, reduce, prefix | sources, targets | bytes | the bytes left in its block, and its places |
+/// | signal, release | | stage | |
+/// | wait | first rank, end | stage | |
+///
+/// A place has `16 * area + rank` in its low byte, and an offset above that.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Program {
+    pub context: Context,
+    pub lane_bytes: u64,
+    pub packet_bytes: u64,
+    pub input: u64,
+    pub output: u64,
+    pub number: u64,
+    pub signature: [u64; 4],
+    pub dtype: u32,
+    pub op: u32,
+    pub factor: f64,
+    pub direct_slice: u64,
+    pub staged_slice: u64,
+    pub staged_slices: u64,
+    pub staged_start: u64,
+    pub offers: [[u64; 2]; 2],
+    pub lanes: [u64; MAX_RANKS],
+    pub steps: [u64; 224],
+}
+
+/// A signature's 192 bits, 48 to a word.
+pub fn split_signature([a, b, c]: [u64; 3]) -> [u64; 4] {
+    [a, a >> 48 | b << 16, b >> 32 | c << 32, c >> 16].map(|word| word & ((1 << 48) - 1))
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum StepKind {
+    End,
+    Copy,
+    Reduce,
+    Prefix,
+    Signal,
+    /// A signal that has writes to publish.
+    Release,
+    Wait,
+    Accept,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Number {
+    pub address: u64,
+    pub bits: u64,
+    pub dtype: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Element {
+    pub start: u64,
+    pub count: u64,
+    pub dtype: u64,
+    pub index: Number,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Atomic {
+    pub element: Element,
+    pub update: u64,
+    pub operand: Number,
+    pub expected: Number,
+    pub earlier: u64,
+}
+
+impl Atomic {
+    pub const NO_UPDATE: u64 = 10;
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Transfer {
+    pub target: Element,
+    pub source: Element,
+    pub count: Number,
+    pub size: u64,
+    pub signal: Atomic,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Query {
+    pub elements: Element,
+    pub status: u64,
+    pub quantifier: u64,
+    pub blocks: u64,
+    pub cmp: u64,
+    pub operand: Number,
+    pub operands: u64,
+    pub result: u64,
+}
+
+/// The library's kernels, with a check that their compiler lays these types out as Rust does.
+pub fn library_source() -> String {
+    let sizes = [
+        ("Context", size_of::<Context>()),
+        ("detail::Status", size_of::<Status>()),
+        ("detail::Heap", HEAP),
+        ("Lane", LANE - RING_DEPTH * PACKET),
+        ("Program", size_of::<Program>()),
+        ("Transfer", size_of::<Transfer>()),
+        ("Query", size_of::<Query>()),
+    ];
+    let checks = sizes.map(|(name, bytes)| format!("static_assert(sizeof({name}) == {bytes});\n"));
+    format!("#include \"collective.hpp\"\n#include \"one_sided.hpp\"\n{}", checks.concat())
+}

@@ -1,0 +1,119 @@
+//! What can be checked of the GPU backend with no GPU: against the vendors' real libraries, which
+//! `scripts/test` installs.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use symcoll_core::Error;
+use symcoll_gpu::compiler::{Rtc, compile};
+use symcoll_gpu::driver::{Common, Hip, constants};
+use symcoll_gpu::layout::library_source;
+use symcoll_gpu::{Gpu, Vendor};
+
+fn sources() -> [String; 3] {
+    let (example, header) = (include_str!("../../../examples/ring_allreduce.cu"), include_str!("../../../tests/conformance/header.cu"));
+    [library_source(), example.into(), header.into()]
+}
+
+fn disassemble(code: &[u8]) -> String {
+    let mut objdump = Command::new("llvm-objdump").args(["-d", "-"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    objdump.stdin.take().unwrap().write_all(code).unwrap();
+    String::from_utf8(objdump.wait_with_output().unwrap().stdout).unwrap()
+}
+
+#[test]
+fn hiprtc_compiles_every_kernel_with_system_scope() {
+    // gfx11 uses the same instructions for the device's scope and the system's.
+    for (architecture, system_scope) in [("gfx90a", "buffer_invl2"), ("gfx942", "buffer_wbl2 sc0 sc1"), ("gfx1100", "buffer_gl1_inv")] {
+        for source in sources() {
+            let code = compile(Vendor::Hip, &source, Some(architecture)).unwrap();
+            assert!(disassemble(&code).contains(system_scope), "{architecture} lacks {system_scope}");
+        }
+    }
+    let within_device = r#"#include "symcoll.hpp"
+        using namespace symcoll;
+        extern "C" __global__ void add(int *n) { atomic_ref<int, Order::seq_cst, Scope::device>(*n).fetch_add(1); }"#;
+    let listing = disassemble(&compile(Vendor::Hip, within_device, Some("gfx942")).unwrap());
+    assert!(listing.contains("buffer_wbl2 sc1") && !listing.contains("sc0 sc1"));
+}
+
+#[test]
+fn nvrtc_compiles_every_kernel() {
+    for source in sources() {
+        assert!(compile(Vendor::Cuda, &source, Some("sm_90")).unwrap().starts_with(b"\x7fELF"));
+    }
+}
+
+#[test]
+fn bitwise_operations_on_floats_do_not_compile() {
+    let source = "#include \"symcoll.hpp\"\n__global__ void bad(float *x) { symcoll::atomic_ref<float>(*x).fetch_or(1); }";
+    for (vendor, architecture) in [(Vendor::Hip, "gfx942"), (Vendor::Cuda, "sm_90")] {
+        let error = compile(vendor, source, Some(architecture)).unwrap_err().to_string();
+        assert!(error.contains("floats have no bitwise operations"), "{error}");
+    }
+}
+
+/// Reaching `hipInit` also shows that the real library has every declared function.
+#[test]
+fn the_real_hip_runtime_says_when_it_has_no_device() {
+    match Gpu::open(Vendor::Hip, 99) {
+        Err(Error::Device(message)) if std::path::Path::new("/dev/kfd").exists() => assert!(message.contains("no HIP device 99")),
+        outcome => assert_eq!(outcome.err(), Some(Error::Device("hipInit failed with 100: no ROCm-capable device is detected".into()))),
+    }
+}
+
+/// The sizes of a function's arguments.
+trait Shape<Arguments> {
+    fn sizes(self) -> Vec<usize>;
+}
+
+macro_rules! shapes {
+    () => {};
+    ($first:ident $($argument:ident)*) => {
+        impl<$($argument),*> Shape<($($argument,)*)> for unsafe extern "C" fn($($argument),*) -> u32 {
+            fn sizes(self) -> Vec<usize> {
+                vec![$(size_of::<$argument>()),*]
+            }
+        }
+        shapes!($($argument)*);
+    };
+}
+shapes!(A B C D E F G H I J K L);
+
+#[test]
+fn the_declarations_agree_with_an_independent_binding() {
+    use cubecl_hip_sys as theirs;
+    macro_rules! shapes_of {
+        ($($name:ident($($blank:tt)*))*) => {
+            [$((stringify!($name), (theirs::$name as unsafe extern "C" fn($($blank),*) -> u32).sizes())),*]
+        };
+    }
+    let independent = shapes_of! {
+        hipInit(_) hipGetDeviceCount(_) hipDeviceGetName(_ _ _) hipDeviceGetPCIBusId(_ _ _) hipDeviceGetAttribute(_ _ _)
+        hipDrvGetErrorString(_ _) hipDeviceSynchronize() hipMalloc(_ _) hipFree(_) hipHostMalloc(_ _ _) hipHostFree(_)
+        hipIpcGetMemHandle(_ _) hipIpcOpenMemHandle(_ _ _) hipIpcCloseMemHandle(_) hipMemcpyHtoDAsync(_ _ _ _)
+        hipMemcpyDtoHAsync(_ _ _ _) hipMemsetD8Async(_ _ _ _) hipStreamCreateWithFlags(_ _) hipStreamDestroy(_)
+        hipStreamSynchronize(_) hipStreamIsCapturing(_ _) hipStreamBeginCapture(_ _) hipStreamEndCapture(_ _)
+        hipGraphInstantiateWithFlags(_ _ _) hipGraphUpload(_ _) hipGraphLaunch(_ _) hipGraphDestroy(_) hipGraphExecDestroy(_)
+        hipEventCreateWithFlags(_ _) hipEventDestroy(_) hipEventRecord(_ _) hipStreamWaitEvent(_ _ _) hipModuleLoadData(_ _)
+        hipModuleUnload(_) hipModuleGetFunction(_ _ _) hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(_ _ _ _)
+        hipModuleLaunchKernel(_ _ _ _ _ _ _ _ _ _ _) hipGetDevice(_) hipSetDevice(_) hipDeviceEnablePeerAccess(_ _)
+        hipExtMallocWithFlags(_ _ _) hiprtcVersion(_ _) hiprtcCreateProgram(_ _ _ _ _ _) hiprtcCompileProgram(_ _ _)
+        hiprtcGetProgramLogSize(_ _) hiprtcGetProgramLog(_ _) hiprtcGetCodeSize(_ _) hiprtcGetCode(_ _) hiprtcDestroyProgram(_)
+    };
+    let ours = [Common::DECLARED, Hip::DECLARED, Rtc::DECLARED].concat();
+    assert_eq!(Vec::from_iter(ours.into_iter().map(|(name, sizes)| (name, sizes.to_vec()))), independent);
+
+    let pairs = [
+        (constants::OUT_OF_MEMORY as u32, theirs::hipError_t_hipErrorOutOfMemory),
+        (constants::PEER_ALREADY_ENABLED as u32, theirs::hipError_t_hipErrorPeerAccessAlreadyEnabled),
+        (constants::MULTIPROCESSOR_COUNT[0] as u32, theirs::hipDeviceAttribute_t_hipDeviceAttributeMultiprocessorCount),
+        (constants::HOST_FLAGS[0], theirs::hipHostMallocPortable | theirs::hipHostMallocMapped | theirs::hipHostMallocCoherent),
+        (constants::HIP_FINE_GRAINED, theirs::hipDeviceMallocFinegrained),
+        (constants::LAZY_PEER_ACCESS, theirs::hipIpcMemLazyEnablePeerAccess),
+        (constants::NON_BLOCKING_STREAM, theirs::hipStreamNonBlocking),
+        (constants::RELAXED_CAPTURE as u32, theirs::hipStreamCaptureMode_hipStreamCaptureModeRelaxed),
+        (constants::UNTIMED_EVENT, theirs::hipEventDisableTiming),
+    ];
+    assert!(pairs.iter().all(|(ours, theirs)| ours == theirs), "{pairs:?}");
+}
