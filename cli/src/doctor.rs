@@ -5,8 +5,8 @@ use std::io::{Write, stdout};
 use std::process::Command;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use symcoll::limits::{MAX_ALLOCATION, MAX_RANKS, MAX_TEAMS};
 use symcoll::device::Backend;
+use symcoll::limits::{MAX_ALLOCATION, MAX_RANKS, MAX_TEAMS};
 use symcoll::{Error, Launcher, Settings, Simd};
 use symcoll_cpu::Processor;
 use symcoll_cpu::host::{cores, memory};
@@ -59,10 +59,16 @@ pub fn main(this: &[OsString]) -> Outcome {
     say("settings", if ours.is_empty() { "defaults".into() } else { ours.join(" ") })?;
 
     let mut has_failed = false;
-    for (name, device) in [("cpu", None), ("hip", Some(Backend::Hip)), ("cuda", Some(Backend::Cuda))] {
-        let found = device.map(|device| Ok::<_, Error>(format!("{} x {}, ", device.devices()?, device.device_name(0)?)));
-        let verdict = || settings.as_ref().map_err(Error::to_string).and_then(|_| self_test(this, name));
-        let state = match found.transpose().map(|devices| (devices.unwrap_or_default(), verdict())) {
+    for (name, device) in
+        [("cpu", None), ("hip", Some(Backend::Hip)), ("cuda", Some(Backend::Cuda))]
+    {
+        let found = device.map(|device| {
+            Ok::<_, Error>(format!("{} x {}, ", device.devices()?, device.device_name(0)?))
+        });
+        let verdict =
+            || settings.as_ref().map_err(Error::to_string).and_then(|_| self_test(this, name));
+        let state = match found.transpose().map(|devices| (devices.unwrap_or_default(), verdict()))
+        {
             Ok((devices, Ok(()))) => format!("{devices}self-test passed"),
             Ok((devices, Err(error))) => {
                 has_failed = true;

@@ -107,7 +107,11 @@ pub enum Cause {
 
 impl Cause {
     /// A sender and a receiver of an alltoallv, each with its count for the block between them.
-    pub fn uneven_pair(dtype: crate::DType, (from, count): (usize, usize), (to, room): (usize, usize)) -> Self {
+    pub fn uneven_pair(
+        dtype: crate::DType,
+        (from, count): (usize, usize),
+        (to, room): (usize, usize),
+    ) -> Self {
         Self::mismatch(
             (from, format_args!("alltoallv of {count} x {dtype} to rank {to}")),
             (to, format_args!("alltoallv of {room} x {dtype} from rank {from}")),

@@ -147,7 +147,9 @@ impl<T> Update<T> {
             Self::Load => Update::Load,
             Self::Store(value) => Update::Store(convert(value)),
             Self::Exchange(value) => Update::Exchange(convert(value)),
-            Self::CompareExchange { expected, new } => Update::CompareExchange { expected: convert(expected), new: convert(new) },
+            Self::CompareExchange { expected, new } => {
+                Update::CompareExchange { expected: convert(expected), new: convert(new) }
+            }
             Self::Add(value) => Update::Add(convert(value)),
             Self::Min(value) => Update::Min(convert(value)),
             Self::Max(value) => Update::Max(convert(value)),

@@ -81,15 +81,25 @@ impl DeviceSlice<'_> {
     /// Some of the elements.
     pub fn slice(self, Range { start, end }: Range<usize>) -> Result<Self> {
         if start > end || end > self.count {
-            return Err(Error::Invalid(format!("{start}..{end} is not within {} x {}", self.count, self.dtype)));
+            return Err(Error::Invalid(format!(
+                "{start}..{end} is not within {} x {}",
+                self.count, self.dtype
+            )));
         }
-        Ok(Self { address: self.address + (start * self.dtype.size()) as u64, count: end - start, ..self })
+        Ok(Self {
+            address: self.address + (start * self.dtype.size()) as u64,
+            count: end - start,
+            ..self
+        })
     }
 
     /// The same bytes, as another type.
     pub fn cast(self, dtype: DType) -> Result<Self> {
         if !(self.address as usize | self.bytes()).is_multiple_of(dtype.size()) {
-            return Err(Error::Invalid(format!("these {} bytes are not whole, aligned {dtype}", self.bytes())));
+            return Err(Error::Invalid(format!(
+                "these {} bytes are not whole, aligned {dtype}",
+                self.bytes()
+            )));
         }
         Ok(Self { dtype, count: self.bytes() / dtype.size(), ..self })
     }
@@ -125,7 +135,9 @@ impl Number<'_> {
     pub(super) fn known(self) -> Result<Option<usize>> {
         let (Self::Host(dtype, _) | Self::Device(DeviceSlice { dtype, .. })) = self;
         match self {
-            _ if !dtype.is_integer() => Err(Error::Invalid(format!("an offset or count cannot be {dtype}"))),
+            _ if !dtype.is_integer() => {
+                Err(Error::Invalid(format!("an offset or count cannot be {dtype}")))
+            }
             Self::Host(_, bits) => Ok(Some(bits as usize)),
             Self::Device(_) => Ok(None),
         }
@@ -137,7 +149,9 @@ impl Number<'_> {
             Self::Device(DeviceSlice { address, dtype, count: 1, .. }) if dtype.is_scalar() => {
                 Ok(layout::Number { address, bits: 0, dtype: dtype as u64 })
             }
-            Self::Device(slice) => Err(Error::Invalid(format!("a number cannot be {} x {}", slice.count, slice.dtype))),
+            Self::Device(slice) => {
+                Err(Error::Invalid(format!("a number cannot be {} x {}", slice.count, slice.dtype)))
+            }
         }
     }
 }

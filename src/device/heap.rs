@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use bytemuck::{Pod, Zeroable, bytes_of};
 use range_alloc::RangeAllocator;
 use symcoll_core::{CallKind, Signature};
-use symcoll_gpu::layout::{self, MAX_SEGMENTS};
+use symcoll_gpu::layout::{self, MAX_RANKS, MAX_SEGMENTS};
 use symcoll_gpu::{Allocation, Gpu, Stream};
 
 use crate::helper::lock;
@@ -37,6 +37,8 @@ pub(super) struct Heap {
 struct Segment {
     /// By rank, as mapped in this process.
     copies: Vec<Arc<Allocation>>,
+    /// Where each rank has this rank's copy mapped.
+    seen_at: [u64; MAX_RANKS],
     free: RangeAllocator<usize>,
 }
 
@@ -79,7 +81,8 @@ impl Heap {
         self.segments.iter().enumerate().find_map(|(index, segment)| {
             let start = segment.copies[rank].address();
             let end = start + segment.free.initial_range().end as u64;
-            (start <= addresses.start && addresses.end <= end).then(|| (index, addresses.start - start))
+            (start <= addresses.start && addresses.end <= end)
+                .then(|| (index, addresses.start - start))
         })
     }
 
@@ -88,11 +91,25 @@ impl Heap {
         self.segments[segment].copies[rank].address() + offset
     }
 
+    /// Where each rank has `addresses` of `rank`'s own mapped.
+    pub fn seen_at(&self, rank: usize, addresses: Range<u64>) -> Option<[u64; MAX_RANKS]> {
+        let (segment, offset) = self.locate(rank, addresses)?;
+        Some(self.segments[segment].seen_at.map(|start| start + offset))
+    }
+
     /// Takes `bytes` of zeros on every rank. `signature` is what they must agree on.
-    pub fn allocate(&mut self, host: &Team, stream: &Stream, signature: Signature, bytes: usize) -> Result<(u64, Lease)> {
+    pub fn allocate(
+        &mut self,
+        host: &Team,
+        stream: &Stream,
+        signature: Signature,
+        bytes: usize,
+    ) -> Result<(u64, Lease)> {
         host.exchange(signature, &[0u8])?;
         if bytes > crate::limits::MAX_ALLOCATION {
-            return Err(Error::Exhausted(format!("{bytes} bytes is more than one allocation holds")));
+            return Err(Error::Exhausted(format!(
+                "{bytes} bytes is more than one allocation holds"
+            )));
         }
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
         let mut taken = self.take(bytes);
@@ -104,21 +121,28 @@ impl Heap {
             self.grow(host, stream, bytes.next_multiple_of(GRANULE).max(SEGMENT))?;
             taken = self.take(bytes);
         }
-        let (segment, range) = taken.ok_or_else(|| Error::Exhausted("the device heap is full".into()))?;
+        let (segment, range) =
+            taken.ok_or_else(|| Error::Exhausted("the device heap is full".into()))?;
         let address = self.address(host.rank(), (segment, range.start as u64));
-        let (is_dropped, memory) = (Arc::<AtomicBool>::default(), &self.segments[segment].copies[host.rank()]);
+        let (is_dropped, memory) =
+            (Arc::<AtomicBool>::default(), &self.segments[segment].copies[host.rank()]);
         let lease = Lease { is_dropped: Arc::clone(&is_dropped), _memory: Arc::clone(memory) };
         self.blocks.push(Block { segment, range, is_dropped });
         agree(host, stream.zero(address, bytes)).map(|()| (address, lease))
     }
 
     fn take(&mut self, bytes: usize) -> Option<(usize, Range<usize>)> {
-        self.segments.iter_mut().enumerate().find_map(|(index, segment)| Some((index, segment.free.allocate_range(bytes).ok()?)))
+        self.segments
+            .iter_mut()
+            .enumerate()
+            .find_map(|(index, segment)| Some((index, segment.free.allocate_range(bytes).ok()?)))
     }
 
     /// Frees the blocks that every rank has dropped, once no rank has work that could use them.
     fn reclaim(&mut self, host: &Team) -> Result<()> {
-        let mut is_dropped = Vec::from_iter(self.blocks.iter().map(|block| u8::from(block.is_dropped.load(Relaxed))));
+        let mut is_dropped = Vec::from_iter(
+            self.blocks.iter().map(|block| u8::from(block.is_dropped.load(Relaxed))),
+        );
         host.allreduce_in_place(&mut is_dropped, crate::Op::And)?;
         if is_dropped.contains(&1) {
             agree(host, self.table.gpu().synchronize())?;
@@ -132,21 +156,35 @@ impl Heap {
 
     fn grow(&mut self, host: &Team, stream: &Stream, bytes: usize) -> Result<()> {
         if self.segments.len() == MAX_SEGMENTS {
-            return Err(Error::Exhausted(format!("the device heap has {MAX_SEGMENTS} segments, which is the limit")));
+            return Err(Error::Exhausted(format!(
+                "the device heap has {MAX_SEGMENTS} segments, which is the limit"
+            )));
         }
         let (gpu, signature) = (self.table.gpu(), Signature::new(CallKind::Window).count(bytes));
         let (own, export) = agree(host, export(gpu, bytes))?;
         let exports = host.exchange(signature, &[export])?;
-        let copies = agree(host, exports.iter().map(|theirs| import(gpu, theirs, &export)).collect::<Result<Vec<_>>>())?;
+        let copies = agree(
+            host,
+            exports.iter().map(|theirs| import(gpu, theirs, &export)).collect::<Result<Vec<_>>>(),
+        )?;
         drop(own);
 
         let mut entry = layout::Segment { bytes: bytes as u64, ..Zeroable::zeroed() };
         entry.copies.iter_mut().zip(&copies).for_each(|(address, copy)| *address = copy.address());
-        host.alltoall(&entry.copies[..host.size()], &mut entry.seen_at[..host.size()])?;
+        let mut seen_at = [0; MAX_RANKS];
+        host.alltoall(&entry.copies[..host.size()], &mut seen_at[..host.size()])?;
         let (table, count) = (self.table.address(), self.segments.len());
-        let written = stream.upload(table + (layout::HEAP_SEGMENTS + count * size_of_val(&entry)) as u64, bytes_of(&entry));
-        agree(host, written.and_then(|()| stream.upload(table + layout::HEAP_COUNT as u64, bytes_of(&(count as u64 + 1)))))?;
-        self.segments.push(Segment { copies, free: RangeAllocator::new(0..bytes) });
+        let written = stream.upload(
+            table + (layout::HEAP_SEGMENTS + count * size_of_val(&entry)) as u64,
+            bytes_of(&entry),
+        );
+        agree(
+            host,
+            written.and_then(|()| {
+                stream.upload(table + layout::HEAP_COUNT as u64, bytes_of(&(count as u64 + 1)))
+            }),
+        )?;
+        self.segments.push(Segment { copies, seen_at, free: RangeAllocator::new(0..bytes) });
         Ok(())
     }
 }
@@ -165,7 +203,10 @@ fn export(gpu: &'static Gpu, bytes: usize) -> Result<(Arc<Allocation>, Export)> 
 }
 
 fn import(gpu: &'static Gpu, theirs: &Export, own: &Export) -> Result<Arc<Allocation>> {
-    let sibling = lock(&EXPORTED).get(&theirs.address).and_then(Weak::upgrade).filter(|_| theirs.process == own.process);
+    let sibling = lock(&EXPORTED)
+        .get(&theirs.address)
+        .and_then(Weak::upgrade)
+        .filter(|_| theirs.process == own.process);
     match sibling {
         Some(sibling) => gpu.enable_access(sibling.gpu()).map(|()| sibling),
         None => Allocation::import(gpu, theirs.handle).map(Arc::new),
@@ -175,7 +216,14 @@ fn import(gpu: &'static Gpu, theirs: &Export, own: &Export) -> Result<Arc<Alloca
 /// Gives every rank the first error that any of them has.
 pub(super) fn agree<T>(host: &Team, outcome: Result<T>) -> Result<T> {
     let mut failures = vec![0; host.size()];
-    host.allgather(&[match outcome { Ok(_) => 0u8, Err(Error::Exhausted(_)) => 1, Err(_) => 2 }], &mut failures)?;
+    host.allgather(
+        &[match outcome {
+            Ok(_) => 0u8,
+            Err(Error::Exhausted(_)) => 1,
+            Err(_) => 2,
+        }],
+        &mut failures,
+    )?;
     let Some(rank) = failures.iter().position(|&failure| failure != 0) else { return outcome };
     let mut message = outcome.err().map(|error| error.to_string().into_bytes()).unwrap_or_default();
     message.resize(4096, b' ');

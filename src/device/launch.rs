@@ -4,11 +4,11 @@ use bytemuck::{Pod, bytes_of};
 use symcoll_gpu::layout::{self, THREADS};
 
 use super::{DeviceTeam, Stream};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// The parameters of one of the library's kernels, in which every address has been checked.
 pub(super) enum Launch<'a> {
-    Collective(&'a layout::Program, usize),
+    Collective(&'a layout::Program, DType, usize),
     Transfer(&'a layout::Transfer, usize),
     Atomic(&'a layout::Atomic),
     Query(&'a layout::Query),
@@ -36,8 +36,12 @@ impl DeviceTeam {
         }
         let (library, context) = (self.gpu.library()?, &self.context());
         let (kernel, blocks, threads, arguments) = match launch {
-            Launch::Collective(program, lanes) => (&library.collective, lanes, THREADS, vec![bytes_of(program)]),
-            Launch::Transfer(call, blocks) => (&library.transfer, blocks, THREADS, after(context, call)),
+            Launch::Collective(program, dtype, lanes) => {
+                (&library.collectives[dtype as usize], lanes, THREADS, vec![bytes_of(program)])
+            }
+            Launch::Transfer(call, blocks) => {
+                (&library.transfer, blocks, THREADS, after(context, call))
+            }
             Launch::Atomic(call) => (&library.atomic, 1, 1, after(context, call)),
             Launch::Query(call) => (&library.query, 1, 1, after(context, call)),
         };

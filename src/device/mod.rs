@@ -26,7 +26,7 @@ mod team;
 mod watchdog;
 
 pub use array::{DeviceArray, DeviceSlice, Number};
-pub use one_sided::{At, DeviceOperand, Query, Quantifier};
+pub use one_sided::{At, DeviceOperand, Quantifier, Query};
 pub use symcoll_core::Update;
 pub use symcoll_gpu::layout::Context as KernelContext;
 pub use symcoll_gpu::{Graph, Kernel, Module, Stream};

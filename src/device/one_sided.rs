@@ -63,12 +63,26 @@ impl DeviceTeam {
     /// Copies `count` elements from `source` to `rank`'s copy of `target`.
     ///
     /// Later work on `stream` follows it, so no fence or quiet is needed.
-    pub fn put<'a>(&self, target: At, source: At, count: impl Into<Number<'a>>, rank: usize, stream: &Stream) -> Result<()> {
+    pub fn put<'a>(
+        &self,
+        target: At,
+        source: At,
+        count: impl Into<Number<'a>>,
+        rank: usize,
+        stream: &Stream,
+    ) -> Result<()> {
         self.transfer((target, Some(rank)), (source, None), count.into(), None, stream)
     }
 
     /// Copies `count` elements from `rank`'s copy of `source` to `target`.
-    pub fn get<'a>(&self, target: At, source: At, count: impl Into<Number<'a>>, rank: usize, stream: &Stream) -> Result<()> {
+    pub fn get<'a>(
+        &self,
+        target: At,
+        source: At,
+        count: impl Into<Number<'a>>,
+        rank: usize,
+        stream: &Stream,
+    ) -> Result<()> {
         self.transfer((target, None), (source, Some(rank)), count.into(), None, stream)
     }
 
@@ -85,18 +99,41 @@ impl DeviceTeam {
     }
 
     /// Sets or adds to a 32- or 64-bit signal on `rank`, after the stream's earlier work.
-    pub fn signal_op(&self, slot: At, signal: Signal<Number>, rank: usize, stream: &Stream) -> Result<()> {
+    pub fn signal_op(
+        &self,
+        slot: At,
+        signal: Signal<Number>,
+        rank: usize,
+        stream: &Stream,
+    ) -> Result<()> {
         self.launch(Launch::Atomic(&self.signal_call(slot, signal, rank)?), stream)
     }
 
     /// A sequentially consistent atomic operation on `rank`. `earlier` gets the value before it.
-    pub fn atomic(&self, slot: At, update: Update<Number>, earlier: Option<DeviceSlice>, rank: usize, stream: &Stream) -> Result<()> {
-        let call = layout::Atomic { earlier: result(earlier, slot.0.dtype(), 1)?, ..self.atomic_call(slot, update, rank)? };
+    pub fn atomic(
+        &self,
+        slot: At,
+        update: Update<Number>,
+        earlier: Option<DeviceSlice>,
+        rank: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        let call = layout::Atomic {
+            earlier: result(earlier, slot.0.dtype(), 1)?,
+            ..self.atomic_call(slot, update, rank)?
+        };
         self.launch(Launch::Atomic(&call), stream)
     }
 
     /// Holds `stream` until an element of this rank compares true. `seen` gets the value that did.
-    pub fn wait_until<'a>(&self, slot: At, cmp: Cmp, value: impl Into<Number<'a>>, seen: Option<DeviceSlice>, stream: &Stream) -> Result<()> {
+    pub fn wait_until<'a>(
+        &self,
+        slot: At,
+        cmp: Cmp,
+        value: impl Into<Number<'a>>,
+        seen: Option<DeviceSlice>,
+        stream: &Stream,
+    ) -> Result<()> {
         let call = layout::Query {
             elements: self.element(comparable(slot)?, Some(1), Some(self.rank()))?,
             cmp: cmp as u64,
@@ -120,9 +157,14 @@ impl DeviceTeam {
     fn query(&self, query: Query, blocks: bool, stream: &Stream) -> Result<()> {
         let Query { elements, status, cmp, operand, quantifier, .. } = query;
         let each = |name: &str, list: Option<DeviceSlice>, dtype| match list {
-            Some(list) if (list.count(), list.dtype()) != (elements.count(), dtype) => Err(Error::Invalid(format!(
-                "the {name} must be {} x {dtype}, not {} x {}", elements.count(), list.count(), list.dtype()
-            ))),
+            Some(list) if (list.count(), list.dtype()) != (elements.count(), dtype) => {
+                Err(Error::Invalid(format!(
+                    "the {name} must be {} x {dtype}, not {} x {}",
+                    elements.count(),
+                    list.count(),
+                    list.dtype()
+                )))
+            }
             _ => Ok(list.map_or(0, DeviceSlice::address)),
         };
         let (scalar, vector) = match operand {
@@ -158,7 +200,10 @@ impl DeviceTeam {
     ) -> Result<()> {
         let (dtype, known) = (target.0.dtype(), count.known()?);
         if source.0.dtype() != dtype {
-            return Err(Error::Invalid(format!("the source holds {}, and the target {dtype}", source.0.dtype())));
+            return Err(Error::Invalid(format!(
+                "the source holds {}, and the target {dtype}",
+                source.0.dtype()
+            )));
         }
         let mut call = layout::Transfer {
             target: self.element(target, known, target_rank)?,
@@ -206,28 +251,46 @@ impl DeviceTeam {
         if dtype.size() < 4 || (is_bitwise && !dtype.is_integer()) {
             return Err(Error::Invalid(format!("{dtype} has no such atomic operation")));
         }
-        let (element, operand, expected) = (self.element(slot, Some(1), Some(rank))?, operand.layout()?, expected.layout()?);
+        let (element, operand, expected) =
+            (self.element(slot, Some(1), Some(rank))?, operand.layout()?, expected.layout()?);
         Ok(layout::Atomic { element, update: code, operand, expected, earlier: 0 })
     }
 
     /// Checks what is known now of `count` elements from `at`, and finds them on `rank`.
-    fn element(&self, At(array, offset): At, count: Option<usize>, rank: Option<usize>) -> Result<layout::Element> {
+    fn element(
+        &self,
+        At(array, offset): At,
+        count: Option<usize>,
+        rank: Option<usize>,
+    ) -> Result<layout::Element> {
         let first = offset.known()?.unwrap_or(0);
         array.slice(first..first.saturating_add(count.unwrap_or(0)))?;
         let start = rank.map_or(Ok(array.address()), |rank| self.peer_address(array, rank))?;
-        Ok(layout::Element { start, count: array.count() as u64, dtype: array.dtype() as u64, index: offset.layout()? })
+        Ok(layout::Element {
+            start,
+            count: array.count() as u64,
+            dtype: array.dtype() as u64,
+            index: offset.layout()?,
+        })
     }
 }
 
 fn comparable(at: At) -> Result<At> {
-    at.0.dtype().is_scalar().then_some(at).ok_or_else(|| Error::Invalid(format!("a wait cannot compare {}", at.0.dtype())))
+    at.0.dtype()
+        .is_scalar()
+        .then_some(at)
+        .ok_or_else(|| Error::Invalid(format!("a wait cannot compare {}", at.0.dtype())))
 }
 
 /// The address for `count` results of `dtype`, or zero for none.
 fn result(place: Option<DeviceSlice>, dtype: DType, count: usize) -> Result<u64> {
     match place {
         Some(place) if place.dtype() != dtype || place.count() < count => {
-            Err(Error::Invalid(format!("the result needs {count} x {dtype}, not {} x {}", place.count(), place.dtype())))
+            Err(Error::Invalid(format!(
+                "the result needs {count} x {dtype}, not {} x {}",
+                place.count(),
+                place.dtype()
+            )))
         }
         _ => Ok(place.map_or(0, DeviceSlice::address)),
     }

@@ -3,16 +3,16 @@
 //! A kernel cannot ask whether a peer is alive, and a team cannot see what a kernel found. So a
 //! slow kernel leaves word in host memory, and a thread reads it, and tells the kernel when to stop.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use symcoll_core::{RankList, Signature, log};
 use symcoll_cpu::{Group, Site};
 use symcoll_gpu::HostStatus;
-use symcoll_gpu::layout::{MAX_RANKS, NONE, Status};
+use symcoll_gpu::layout::{MAX_RANKS, NONE, Status, join_signature};
 
 use crate::{Cause, Error, Result};
 
@@ -40,7 +40,8 @@ impl Watchdog {
             }
         };
         let thread = thread::Builder::new().name("symcoll-watchdog".into()).spawn(run);
-        let thread = thread.map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))?;
+        let thread = thread
+            .map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))?;
         Ok(Self { watch, thread: Some((stop, thread)) })
     }
 }
@@ -89,13 +90,27 @@ impl Watch {
             self.group.fail(self.site(), cause);
         }
         let peer = |rank| Some(rank).filter(|&rank| rank < MAX_RANKS);
-        stall.obstacle = awaited.iter().find_map(|&rank| Some((rank, self.group.obstacle_at_home(peer(rank))?)));
+        stall.obstacle =
+            awaited.iter().find_map(|&rank| Some((rank, self.group.obstacle_at_home(peer(rank))?)));
 
-        let (waited, settings) = (stall.since.get_or_insert_with(Instant::now).elapsed(), &self.group.job().settings);
-        if waited >= settings.warn_after && settings.log >= log::Level::Warn && !std::mem::replace(&mut stall.has_warned, true) {
-            let (call, team, awaited) = (self.site().call, self.group.name(), Vec::from_iter(awaited.into_iter().filter_map(peer)));
+        let (waited, settings) =
+            (stall.since.get_or_insert_with(Instant::now).elapsed(), &self.group.job().settings);
+        if waited >= settings.warn_after
+            && settings.log >= log::Level::Warn
+            && !std::mem::replace(&mut stall.has_warned, true)
+        {
+            let (call, team, awaited) = (
+                self.site().call,
+                self.group.name(),
+                Vec::from_iter(awaited.into_iter().filter_map(peer)),
+            );
             let awaited = RankList(&awaited);
-            log::line(self.group.job_rank(self.group.rank()), format_args!("{call} on team \"{team}\" has waited {waited:.1?} on the device for {awaited}"));
+            log::line(
+                self.group.job_rank(self.group.rank()),
+                format_args!(
+                    "{call} on team \"{team}\" has waited {waited:.1?} on the device for {awaited}"
+                ),
+            );
         }
     }
 
@@ -109,15 +124,21 @@ impl Watch {
     }
 
     fn reported(&self) -> Cause {
-        let (rank, [peer, a, b, c, x, y, z]) = (self.group.rank(), self.status.details.each_ref().map(|word| word.load(Relaxed)));
+        let (rank, [peer, a, b, c, d, w, x, y, z]) =
+            (self.group.rank(), self.status.details.each_ref().map(|word| word.load(Relaxed)));
         let aborted = |reason: &str| Cause::Aborted { rank, reason: reason.into() };
         match self.status.problem.load(Relaxed) {
             Status::TIMEOUT => {
                 let awaited = Vec::from_iter(Some(peer as usize).filter(|&peer| peer < MAX_RANKS));
                 Cause::Timeout { rank, after: self.group.timeout(), awaited }
             }
-            Status::MISMATCH => Cause::mismatch((rank, Signature([a, b, c])), (peer as usize, Signature([x, y, z]))),
-            Status::OUT_OF_BOUNDS => aborted("a kernel gave an offset, count, rank or address outside its symmetric array"),
+            Status::MISMATCH => Cause::mismatch(
+                (rank, Signature(join_signature([a, b, c, d]))),
+                (peer as usize, Signature(join_signature([w, x, y, z]))),
+            ),
+            Status::OUT_OF_BOUNDS => aborted(
+                "a kernel gave an offset, count, rank or address outside its symmetric array",
+            ),
             _ => {
                 // That peer's own watchdog is about to say why.
                 thread::sleep(5 * TICK);

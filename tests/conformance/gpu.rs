@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use symcoll::device::{self, DeviceArray, DeviceOperand, DeviceSlice, DeviceTeam, Number, Stream};
-use symcoll::{Atomic, Bitwise, Cmp, Collective, DType, Element, Operand, Result, Scalar, Scope, Signal, Team};
+use symcoll::{
+    Atomic, Bitwise, Cmp, Collective, DType, Element, Operand, Result, Scalar, Scope, Signal, Team,
+};
 use symcoll_core::Update;
 
 use crate::lower::{Lower, Quantifier, Query};
@@ -30,7 +32,10 @@ pub fn on_processes(launch: Launch, case: fn(&Gpu) -> Result<()>) {
     if (2..=4).contains(&launch.size) {
         let size = if launch.size == 4 { 2 } else { launch.size };
         let scale = variable::<f64>("TEST_SCALE").unwrap_or(0.05) / 20.0;
-        crate::on_processes(Launch { size, ranks: (0..size).collect(), ..launch }.set("TEST_SCALE", scale), |world| run(world, case));
+        crate::on_processes(
+            Launch { size, ranks: (0..size).collect(), ..launch }.set("TEST_SCALE", scale),
+            |world| run(world, case),
+        );
     }
 }
 
@@ -51,12 +56,20 @@ impl<'a> Gpu<'a> {
             other => panic!("TEST_BACKEND is {other:?}"),
         };
         let team = DeviceTeam::new(world, backend, world.rank() % backend.devices()?)?;
-        Ok(Self { world, stream: team.stream()?, scratch: team.private(DType::U8, 4 * SCRATCH)?, team })
+        Ok(Self {
+            world,
+            stream: team.stream()?,
+            scratch: team.private(DType::U8, 4 * SCRATCH)?,
+            team,
+        })
     }
 
     /// `values` in one of four places in device memory.
     pub fn stage<T: Element>(&self, place: usize, values: &[T]) -> Result<DeviceSlice<'_>> {
-        let slice = self.scratch.slice(place * SCRATCH..place * SCRATCH + size_of_val(values))?.cast(T::DTYPE)?;
+        let slice = self
+            .scratch
+            .slice(place * SCRATCH..place * SCRATCH + size_of_val(values))?
+            .cast(T::DTYPE)?;
         self.team.upload(slice, values, &self.stream).map(|()| slice)
     }
 
@@ -64,9 +77,19 @@ impl<'a> Gpu<'a> {
         self.team.download(slice, &self.stream)
     }
 
-    fn apply<T: Atomic>(&self, (window, index, rank): (&DeviceArray, usize, usize), update: Update<T>) -> Result<T> {
+    fn apply<T: Atomic>(
+        &self,
+        (window, index, rank): (&DeviceArray, usize, usize),
+        update: Update<T>,
+    ) -> Result<T> {
         let earlier = self.stage(0, &[T::zeroed()])?;
-        self.team.atomic(window.all().at(index as u64), update.map(Number::from), Some(earlier), rank, &self.stream)?;
+        self.team.atomic(
+            window.all().at(index as u64),
+            update.map(Number::from),
+            Some(earlier),
+            rank,
+            &self.stream,
+        )?;
         Ok(self.read(earlier)?[0])
     }
 }
@@ -86,11 +109,17 @@ impl Backend for Gpu<'_> {
     }
 
     fn allocate(&self, bytes: usize, symmetric: bool) -> Result<DeviceArray> {
-        if symmetric { self.team.symmetric(DType::U8, bytes) } else { self.team.private(DType::U8, bytes) }
+        if symmetric {
+            self.team.symmetric(DType::U8, bytes)
+        } else {
+            self.team.private(DType::U8, bytes)
+        }
     }
 
     fn upload(&self, memory: &mut DeviceArray, offset: usize, bytes: &[u8]) {
-        self.team.upload(memory.slice(offset..offset + bytes.len()).unwrap(), bytes, &self.stream).unwrap();
+        self.team
+            .upload(memory.slice(offset..offset + bytes.len()).unwrap(), bytes, &self.stream)
+            .unwrap();
     }
 
     fn download(&self, memory: &DeviceArray, bytes: Range<usize>) -> Result<Vec<u8>> {
@@ -104,7 +133,8 @@ impl Backend for Gpu<'_> {
         (input, read): (&mut DeviceArray, Range<usize>),
         output: Option<(&mut DeviceArray, Range<usize>)>,
     ) -> Result<()> {
-        let output = output.map(|(output, written)| output.slice(written)?.cast(dtype)).transpose()?;
+        let output =
+            output.map(|(output, written)| output.slice(written)?.cast(dtype)).transpose()?;
         self.team.collective(collective, input.slice(read)?.cast(dtype)?, output, &self.stream)
     }
 }
@@ -120,13 +150,36 @@ impl Lower for Gpu<'_> {
         self.team.barrier(&self.stream).and_then(|()| self.team.synchronize(&self.stream))
     }
 
-    fn put<T: Element>(&self, window: &DeviceArray, offset: usize, source: &[T], rank: usize) -> Result<()> {
-        self.team.put(window.all().at(offset as u64), self.stage(0, source)?.at(0), source.len() as u64, rank, &self.stream)
+    fn put<T: Element>(
+        &self,
+        window: &DeviceArray,
+        offset: usize,
+        source: &[T],
+        rank: usize,
+    ) -> Result<()> {
+        self.team.put(
+            window.all().at(offset as u64),
+            self.stage(0, source)?.at(0),
+            source.len() as u64,
+            rank,
+            &self.stream,
+        )
     }
 
-    fn get<T: Element>(&self, window: &DeviceArray, elements: Range<usize>, rank: usize) -> Result<Vec<T>> {
+    fn get<T: Element>(
+        &self,
+        window: &DeviceArray,
+        elements: Range<usize>,
+        rank: usize,
+    ) -> Result<Vec<T>> {
         let target = self.stage(0, &vec![T::zeroed(); elements.len()])?;
-        self.team.get(target.at(0), window.all().at(elements.start as u64), elements.len() as u64, rank, &self.stream)?;
+        self.team.get(
+            target.at(0),
+            window.all().at(elements.start as u64),
+            elements.len() as u64,
+            rank,
+            &self.stream,
+        )?;
         self.read(target)
     }
 
@@ -136,17 +189,39 @@ impl Lower for Gpu<'_> {
         (signals, index, signal): (&DeviceArray, usize, Signal<S>),
         rank: usize,
     ) -> Result<()> {
-        let data = (window.all().at(offset as u64), self.stage(0, source)?.at(0), source.len() as u64);
-        self.team.put_signal(data, (signals.all().at(index as u64), number(signal)), rank, &self.stream)
+        let data =
+            (window.all().at(offset as u64), self.stage(0, source)?.at(0), source.len() as u64);
+        self.team.put_signal(
+            data,
+            (signals.all().at(index as u64), number(signal)),
+            rank,
+            &self.stream,
+        )
     }
 
-    fn signal_op<S: Bitwise>(&self, (signals, index, signal): (&DeviceArray, usize, Signal<S>), rank: usize) -> Result<()> {
+    fn signal_op<S: Bitwise>(
+        &self,
+        (signals, index, signal): (&DeviceArray, usize, Signal<S>),
+        rank: usize,
+    ) -> Result<()> {
         self.team.signal_op(signals.all().at(index as u64), number(signal), rank, &self.stream)
     }
 
-    fn wait_until<T: Scalar>(&self, window: &DeviceArray, index: usize, cmp: Cmp, value: T) -> Result<T> {
+    fn wait_until<T: Scalar>(
+        &self,
+        window: &DeviceArray,
+        index: usize,
+        cmp: Cmp,
+        value: T,
+    ) -> Result<T> {
         let seen = self.stage(0, &[T::zeroed()])?;
-        self.team.wait_until(window.all().at(index as u64), cmp, value, Some(seen), &self.stream)?;
+        self.team.wait_until(
+            window.all().at(index as u64),
+            cmp,
+            value,
+            Some(seen),
+            &self.stream,
+        )?;
         Ok(self.read(seen)?[0])
     }
 
@@ -154,7 +229,10 @@ impl Lower for Gpu<'_> {
         let result = self.stage(0, &vec![0u64; 2 + query.elements.len()])?;
         let on_device = device::Query {
             elements: window.slice(query.elements)?,
-            status: query.status.map(|status| self.stage::<u8>(1, bytemuck::cast_slice(status))).transpose()?,
+            status: query
+                .status
+                .map(|status| self.stage::<u8>(1, bytemuck::cast_slice(status)))
+                .transpose()?,
             cmp: query.cmp,
             operand: match query.operand {
                 Operand::Scalar(value) => DeviceOperand::Scalar(value.into()),
@@ -167,16 +245,29 @@ impl Lower for Gpu<'_> {
             },
             result,
         };
-        if query.blocks { self.team.wait(on_device, &self.stream) } else { self.team.test(on_device, &self.stream) }?;
+        if query.blocks {
+            self.team.wait(on_device, &self.stream)
+        } else {
+            self.team.test(on_device, &self.stream)
+        }?;
         let result = self.read::<u64>(result)?;
         Ok(result[1..][..result[0] as usize].iter().map(|&index| index as usize).collect())
     }
 
-    fn update<T: Atomic>(&self, at: (&DeviceArray, usize, usize), update: Update<T>, _: (Ordering, Scope)) -> Result<T> {
+    fn update<T: Atomic>(
+        &self,
+        at: (&DeviceArray, usize, usize),
+        update: Update<T>,
+        _: (Ordering, Scope),
+    ) -> Result<T> {
         self.apply(at, update)
     }
 
-    fn update_bits<T: Bitwise>(&self, at: (&DeviceArray, usize, usize), update: Update<T>) -> Result<T> {
+    fn update_bits<T: Bitwise>(
+        &self,
+        at: (&DeviceArray, usize, usize),
+        update: Update<T>,
+    ) -> Result<T> {
         self.apply(at, update)
     }
 }

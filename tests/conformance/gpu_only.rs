@@ -11,7 +11,8 @@ use crate::support::job::{Launch, variable};
 
 fn launch(gpu: &Gpu, kernel: &Kernel, (blocks, threads): (u32, u32), words: &[u64]) -> Result<()> {
     let context = gpu.team.context();
-    let arguments = Vec::from_iter([bytes_of(&context)].into_iter().chain(words.iter().map(bytes_of)));
+    let arguments =
+        Vec::from_iter([bytes_of(&context)].into_iter().chain(words.iter().map(bytes_of)));
     // SAFETY: each caller passes its kernel's parameters.
     unsafe { kernel.launch(blocks, threads, &arguments, &gpu.stream) }
 }
@@ -46,10 +47,19 @@ pub fn numbers_in_device_memory(gpu: &Gpu) -> Result<()> {
     let source = gpu.stage(0, &Vec::from_iter((0..100_000).map(|at| at as i16)))?;
     let numbers = gpu.stage(1, &[3i64, 7, 70_000, 2, -9])?;
     let number = |index: usize| numbers.slice(index..index + 1).map(Number::from);
-    let (data, slot) = ((inbox.all().at(number(0)?), source.at(number(1)?), number(2)?), flags.all().at(number(3)?));
-    team.put_signal(data, (slot, Signal::Add(number(4)?)), (team.rank() + 1) % team.size(), stream)?;
+    let (data, slot) = (
+        (inbox.all().at(number(0)?), source.at(number(1)?), number(2)?),
+        flags.all().at(number(3)?),
+    );
+    team.put_signal(
+        data,
+        (slot, Signal::Add(number(4)?)),
+        (team.rank() + 1) % team.size(),
+        stream,
+    )?;
     team.wait_until(slot, Cmp::Eq, number(4)?, None, stream)?;
-    let expected = (0..100_000).map(|at| if (3..70_003).contains(&at) { (at + 4) as i16 } else { 0 });
+    let expected =
+        (0..100_000).map(|at| if (3..70_003).contains(&at) { (at + 4) as i16 } else { 0 });
     assert!(gpu.read::<i16>(inbox.all())?.into_iter().eq(expected));
     gpu.read::<i32>(flags.all()).map(|flags| assert_eq!(flags, [0, 0, -9, 0]))
 }
@@ -68,7 +78,8 @@ pub fn dropped_memory_is_reused(gpu: &Gpu) -> Result<()> {
 }
 
 pub fn device_header(gpu: &Gpu) -> Result<()> {
-    let [make_default, every_variant] = gpu.team.compile(include_str!("header.cu"), ["make_default", "every_variant"])?;
+    let [make_default, every_variant] =
+        gpu.team.compile(include_str!("header.cu"), ["make_default", "every_variant"])?;
     let (memory, tally) = (gpu.team.symmetric(DType::U8, 8192)?, gpu.stage(0, &[0u64; 2])?);
     launch(gpu, &make_default, (1, 1), &[])?;
     launch(gpu, &every_variant, (1, 160), &[memory.all().address(), tally.address()])?;
@@ -80,10 +91,16 @@ pub fn device_header(gpu: &Gpu) -> Result<()> {
 pub fn ring_example(gpu: &Gpu) -> Result<()> {
     const COUNT: usize = 100_003;
     let Gpu { team, .. } = gpu;
-    let [ring] = team.compile(include_str!("../../examples/ring_allreduce.cu"), ["ring_allreduce"])?;
+    let [ring] =
+        team.compile(include_str!("../../examples/ring_allreduce.cu"), ["ring_allreduce"])?;
     let (inbox, arrived) = (team.symmetric(DType::F32, 2 * COUNT)?, team.symmetric(DType::U64, 4)?);
     let data = gpu.stage(0, &Vec::from_iter((0..COUNT).map(|at| (at + team.rank()) as f32)))?;
-    launch(gpu, &ring, (4, 256), &[data.address(), COUNT as u64, inbox.all().address(), arrived.all().address()])?;
+    launch(
+        gpu,
+        &ring,
+        (4, 256),
+        &[data.address(), COUNT as u64, inbox.all().address(), arrived.all().address()],
+    )?;
     let sums = (0..COUNT).map(|at| (0..team.size()).map(|rank| (at + rank) as f32).sum::<f32>());
     assert!(gpu.read::<f32>(data)?.into_iter().eq(sums));
     gpu.world.barrier()
@@ -95,10 +112,26 @@ type Fault = (fn(&Gpu, DeviceSlice) -> Result<()>, &'static str);
 const FAULTS: [Fault; 7] = [
     (|_, _| std::process::abort(), "rank 1 (pid"),
     (|gpu, _| late(gpu), "gave up after waiting 1s for"),
-    (|gpu, data| gpu.team.allreduce_in_place(data, Op::Max, &gpu.stream), "u64 sum, but rank 1 made allreduce of 1000000 x u64 max"),
-    (|gpu, data| gpu.team.allreduce_in_place(data.slice(0..8)?, Op::Sum, &gpu.stream), "but rank 1 made allreduce of 8 x u64"),
-    (|gpu, data| gpu.team.collective(Collective::Broadcast { root: 9 }, data, None, &gpu.stream).or_else(|_| late(gpu)), "invalid arguments"),
-    (|gpu, data| gpu.team.put(data.at(gpu.stage(0, &[999_999])?), data.at(0), 2, 0, &gpu.stream), "outside its symmetric array"),
+    (
+        |gpu, data| gpu.team.allreduce_in_place(data, Op::Max, &gpu.stream),
+        "u64 sum, but rank 1 made allreduce of 1000000 x u64 max",
+    ),
+    (
+        |gpu, data| gpu.team.allreduce_in_place(data.slice(0..8)?, Op::Sum, &gpu.stream),
+        "but rank 1 made allreduce of 8 x u64",
+    ),
+    (
+        |gpu, data| {
+            gpu.team
+                .collective(Collective::Broadcast { root: 9 }, data, None, &gpu.stream)
+                .or_else(|_| late(gpu))
+        },
+        "invalid arguments",
+    ),
+    (
+        |gpu, data| gpu.team.put(data.at(gpu.stage(0, &[999_999])?), data.at(0), 2, 0, &gpu.stream),
+        "outside its symmetric array",
+    ),
     (
         |gpu, _| {
             gpu.team.abort("enough");

@@ -113,7 +113,12 @@ impl Job {
             if let Some(found) = look(self) {
                 return found;
             }
-            assert!(self.started.elapsed() < variable("TEST_WATCHDOG").map_or(WATCHDOG, Duration::from_secs), "the job hangs\n{}", self.logs());
+            assert!(
+                self.started.elapsed()
+                    < variable("TEST_WATCHDOG").map_or(WATCHDOG, Duration::from_secs),
+                "the job hangs\n{}",
+                self.logs()
+            );
             std::thread::sleep(Duration::from_millis(2));
         }
     }

@@ -61,15 +61,13 @@ struct Status {
     // The waiting call: its kind and its number.
     u64 call[2];
     u64 problem;
-    u64 details[7];
+    u64 details[9];
 };
 
 struct Segment {
     u64 bytes;
     // Where each rank's copy is mapped on this device.
     char *copies[MAX_RANKS];
-    // Where this rank's copy is mapped on each rank's device.
-    u64 seen_at[MAX_RANKS];
 };
 
 struct Heap {
@@ -290,11 +288,9 @@ struct Context {
     }
 
     // Reports this rank's first problem to the host, and returns false.
-    template <class... Details> SYMCOLL_INLINE bool fail(detail::Status::Problem problem, Details... details) const {
+    SYMCOLL_INLINE bool fail(detail::Status::Problem problem, u64 awaited = 0) const {
         if (detail::Relaxed<u64>(heap->has_failed).exchange(1) == 0) {
-            u64 *next = status->details;
-            (detail::Relaxed<u64>(*next++).store(details), ...);
-            (void)next;
+            status->details[0] = awaited;
             atomic_ref<u64, Order::release>(status->problem).store(problem);
         }
         return false;

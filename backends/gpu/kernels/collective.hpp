@@ -2,11 +2,15 @@
 //
 // Block b of each rank is a *lane*. It works with the same lane of its peers, on its own slices of
 // the buffers, through its own ring. A lane counts its calls in device memory, so a graph can replay.
+//
+// One thread runs about a hundred instructions in the time of a memory access. So whatever can be
+// is worked out on the host, and the rest by many threads at once.
 #pragma once
 
 #include "pass.hpp"
 
-constexpr u32 MAX_PLACES = 2 * MAX_RANKS, RING_DEPTH = 8, RUN_AHEAD = 4, POSTED = 1, FAILED = 0xff;
+constexpr u32 RING_DEPTH = 8, RUN_AHEAD = 4, POSTED = 1, FAILED = 0xff;
+constexpr u32 MAX_STEPS = 56, MAX_PLACES = 128;
 
 // The words that a rank posts to each peer for a call. Each carries the call's number in its top 16
 // bits, so that they need no order among themselves.
@@ -14,199 +18,238 @@ enum Field : u32 { STAGE, SIGNATURE, INPUT = SIGNATURE + 4, OUTPUT, FIELDS = 8 }
 constexpr u64 PAYLOAD = (1ull << 48) - 1;
 
 struct Lane {
-    alignas(16) u64 calls;
-    // Every peer has posted the calls up to this one, and with the same signatures.
-    u64 agreed;
+    struct alignas(16) Counts {
+        u64 calls;
+        // Every peer has posted the calls up to this one, and with the same signatures.
+        u64 agreed;
+    } counts;
     alignas(256) u64 entries[RING_DEPTH][MAX_RANKS][FIELDS];
     // A packet for each entry follows.
 };
 
-// An offered buffer: a segment of the heap, and an offset in it.
-struct Offer { u64 segment, offset; };
-
-// The layouts here match `layout.rs`, which describes the steps.
-struct Program {
-    Context context;
-    u64 lane_bytes, packet_bytes;
-    char *input, *output;
-    u64 number;
-    u64 signature[4];
-    DType dtype;
-    Op op;
-    double factor;
-    u64 direct_slice, staged_slice, staged_slices;
-    // The direct steps come first, if this rank makes an offer.
-    u64 staged_start;
-    Offer offers[2];
-    char *lanes[MAX_RANKS];
-    u64 steps[224];
+// The layouts from here on match `layout.rs`, which describes them.
+struct alignas(16) Step {
+    enum Kind : u8 { end, copy, reduce, prefix, signal, release, wait, accept } kind;
+    u8 first, second, place;
+    u32 thread_and_flags;
+    u64 amount;
 };
 
-enum class StepKind : u32 { end, copy, reduce, prefix, signal, release, wait, accept };
-enum Area : u32 { INPUTS, OUTPUTS, PACKETS };
+enum Base : u32 { PEER_OUTPUTS = MAX_RANKS, OWN = 2 * MAX_RANKS, PACKET };
 
-class Player {
-    const Program &program;
-    // Where each rank's input, output and current packet are.
-    char *(&areas)[3][MAX_RANKS];
-    // Each of the first threads looks after one word of one peer.
-    const u32 peer = threadIdx.x / FIELDS, field = threadIdx.x % FIELDS;
-    const bool has_word = peer < u32(program.context.size) && field <= OUTPUT;
-    u64 call, agreed;
-    // What this thread posts, apart from the stage.
-    u64 payload = 0;
-    bool is_posted, has_offered = true;
+struct Program {
+    Context context;
+    char *own_lanes;
+    u64 number;
+    u32 lane_bytes, packet_bytes;
+    Operator reduction;
+    u64 direct_slice, staged_slice, staged_slices;
+    u64 staged_start;
+    char *lanes[MAX_RANKS];
+    u64 signature[4];
+    u64 offers[2][MAX_RANKS];
+    Step steps[MAX_STEPS];
+    u64 limits[MAX_STEPS];
+    u64 places[MAX_PLACES];
+};
 
-    SYMCOLL_INLINE Lane &lane(u32 rank) const { return *(Lane *)(program.lanes[rank] + blockIdx.x * program.lane_bytes); }
-    SYMCOLL_INLINE u64 *outbox() const { return &lane(peer).entries[call % RING_DEPTH][program.context.rank][field]; }
-    SYMCOLL_INLINE u64 *inbox(u64 of, u32 from) const { return lane(program.context.rank).entries[of % RING_DEPTH][from]; }
-
-    // The low 48 bits of a word of call `of`, once it has come and is at least `least`.
-    SYMCOLL_INLINE bool receive(const u64 *word, u64 of, u64 least, u64 &value) const {
-        auto has_come = [&] {
-            u64 seen = atomic_ref<u64, Order::acquire>(*word).load();
-            value = seen & PAYLOAD;
-            return u16(seen >> 48) == u16(of) && value >= least;
-        };
-        return program.context.spin(peer, has_come, program.signature[0], program.number);
-    }
-
-    SYMCOLL_INLINE bool disagree(u64 of) const {
-        const u64 *own = inbox(of, program.context.rank) + SIGNATURE, *theirs = inbox(of, peer) + SIGNATURE;
-        u64 packed[2][3] = {}, part;
-#pragma unroll
-        for (u32 index = 0; index < 8; index++) {
-            if (!receive((index < 4 ? own : theirs) + index % 4, of, 0, part)) return false;
-            u32 bit = 48 * (index % 4);
-            packed[index / 4][bit / 64] |= part << bit % 64;
-            if (bit % 64 > 16) packed[index / 4][bit / 64 + 1] |= part >> (64 - bit % 64);
-        }
-        detail::Relaxed<u64>(program.context.status->call[0]).store(packed[0][0]);
-        detail::Relaxed<u64>(program.context.status->call[1]).store(program.number);
-        return program.context.fail(detail::Status::mismatch, u64(peer), packed[0][0], packed[0][1], packed[0][2], packed[1][0], packed[1][1], packed[1][2]);
-    }
-
-    // This thread's part in waiting for its peer to reach `stage` of call `of`, and comparing them.
-    SYMCOLL_INLINE bool meet(u64 of, u32 stage) {
-        u64 value, own = payload;
-        if (!receive(inbox(of, peer) + field, of, field == STAGE ? stage : 0, value)) return false;
-        if (field == STAGE) return value != FAILED || program.context.fail(detail::Status::peer_failed);
-        if (field >= INPUT) {
-            has_offered = value != 0;
-            if (of == call) areas[field - INPUT][peer] = (char *)value;
-            return true;
-        }
-        if (of != call) own = inbox(of, program.context.rank)[field] & PAYLOAD;
-        return value == own || disagree(of);
-    }
-
-    SYMCOLL_INLINE bool is_peer() const { return has_word && peer != u32(program.context.rank); }
-
-    // Starts the next call, once its entry and packet are free.
-    SYMCOLL_INLINE bool begin() {
-        if (++call - agreed > RUN_AHEAD && __syncthreads_or(is_peer() && !meet(agreed + 1, POSTED))) return false;
-        agreed += call - agreed > RUN_AHEAD;
-        is_posted = false;
-        __syncthreads();
-        if (has_word && field == STAGE) areas[PACKETS][peer] = (char *)(&lane(peer) + 1) + call % RING_DEPTH * program.packet_bytes;
-        __syncthreads();
-        return true;
-    }
-
-    SYMCOLL_INLINE void signal(u32 stage, bool releases) {
-        if (releases) __syncthreads();
-        if (has_word && field == STAGE) {
-            if (releases && is_peer()) machine::fence<Order::release, Scope::system>();
-            detail::Relaxed<u64>(*outbox()).store(call << 48 | stage);
-        } else if (has_word && !is_posted) {
-            detail::Relaxed<u64>(*outbox()).store(call << 48 | payload);
-        }
-        is_posted = true;
-    }
-
-    SYMCOLL_INLINE bool wait(u32 first, u32 end, u32 stage) {
-        if (__syncthreads_or(is_peer() && first <= peer && peer < end && !meet(call, stage))) return false;
-        if (end - first == u32(program.context.size) && agreed + 1 == call) agreed = call;
-        return true;
-    }
-
-    // Works on this lane's slice of a pass, whose places follow its word in the list of steps.
-    SYMCOLL_INLINE void pass(const u64 *words, Pass shape, u64 shift, u64 bytes, u32 thread) const {
-        __shared__ char *resolved[THREADS / MAX_PLACES][MAX_PLACES];
-        char **places = resolved[threadIdx.x / MAX_PLACES];
-        machine::sync_wavefront();
-        if (const u32 index = thread % MAX_PLACES; index < shape.sources + shape.targets) {
-            const u64 word = words[index];
-            const u32 area = word >> 4 & 0xf;
-            places[index] = areas[area][word & 0xf] + (word >> 8) + (area == PACKETS ? 0 : shift);
-        }
-        machine::sync_wavefront();
-        run(shape, places, bytes, thread);
-    }
-
-  public:
-    SYMCOLL_INLINE Player(const Program &program, char *(&areas)[3][MAX_RANKS]) : program(program), areas(areas) {}
-
-    // Returns false if the team has failed.
-    SYMCOLL_INLINE bool play() {
-        const u32 me = program.context.rank;
-        call = lane(me).calls, agreed = lane(me).agreed;
-        if (has_word && field >= SIGNATURE && field < INPUT) payload = program.signature[field - SIGNATURE];
-        if (has_word && field >= INPUT && program.staged_start > 0) {
-            // An offer with no bytes is 1, which is no address but is not "none".
-            const Offer offer = program.offers[field - INPUT];
-            payload = offer.segment == NONE ? 1 : program.context.heap->segments[offer.segment].seen_at[peer] + offer.offset;
-        }
-        if (threadIdx.x == 0) areas[INPUTS][me] = program.input, areas[OUTPUTS][me] = program.output;
-
-        bool is_direct = program.staged_start > 0, is_new = true;
-        // Small passes follow each other round the block, so that they run side by side.
-        u32 next = 0, busy = 0;
-        for (u64 slice = blockIdx.x;;) {
-            if (is_new && !begin()) return false;
-            is_new = false;
-            const u64 word = program.steps[next++], amount = word >> 24;
-            const StepKind kind = StepKind(word & 0xff);
-            const u32 first = word >> 8 & 0xff, second = word >> 16 & 0xff;
-            if (kind == StepKind::signal || kind == StepKind::release) {
-                signal(amount, kind == StepKind::release);
-            } else if (kind == StepKind::wait) {
-                if (!wait(first, second, amount)) return false;
-            } else if (kind == StepKind::accept) {
-                if (__syncthreads_or(!has_offered)) is_direct = false, next = program.staged_start;
-            } else if (kind != StepKind::end) {
-                const u64 shift = slice * (is_direct ? program.direct_slice : program.staged_slice);
-                const u64 limit = program.steps[next], bytes = limit > shift ? least(amount, limit - shift) : 0;
-                const u32 thread = (threadIdx.x - busy) % THREADS;
-                const Pass shape{first, second, kind == StepKind::copy, kind == StepKind::prefix, program.dtype, program.op, program.factor};
-                if (thread / MAX_PLACES * MAX_PLACES < bytes) pass(program.steps + next + 1, shape, shift, bytes, thread);
-                busy += (bytes + 16 * MAX_PLACES - 1) / (16 * MAX_PLACES) * MAX_PLACES;
-                next += 1 + first + second;
-            } else if (!is_direct && (slice += gridDim.x) < program.staged_slices) {
-                is_new = true, next = program.staged_start;
-            } else {
-                break;
-            }
-        }
-        if (threadIdx.x == 0) lane(me).calls = call, lane(me).agreed = agreed;
-        return true;
-    }
-
-    // The caller may now overwrite what it offered, so a peer that is still reading it must not succeed.
-    SYMCOLL_INLINE void give_up() {
-        if (is_posted && has_word && field == STAGE) atomic_ref<u64>(*outbox()).store(call << 48 | FAILED);
-    }
+// What a block's threads share.
+struct Desk {
+    Step steps[MAX_STEPS];
+    // The bytes of each pass in the current slice, and the addresses of its places there.
+    u64 bytes[MAX_STEPS];
+    char *places[MAX_PLACES];
+    u64 offers[2 * MAX_RANKS];
 };
 
 #if defined(__CUDA_ARCH__)
 // Without this, taking the program's address would copy it for every thread.
 #define BY_VALUE __grid_constant__
+
+// As constants, parameters at different addresses are read by one thread after another.
+SYMCOLL_INLINE const Program *as_memory(const Program *program) {
+    asm("" : "+l"(program));
+    return program;
+}
 #else
 #define BY_VALUE
+SYMCOLL_INLINE const Program *as_memory(const Program *program) { return program; }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) collective(const BY_VALUE Program program) {
-    __shared__ char *areas[3][MAX_RANKS];
-    Player player(program, areas);
-    if (!player.play()) player.give_up();
+// The rare paths are functions of their own. A kernel starts with a cold instruction cache, so its
+// time is mostly the length of the code that it passes through.
+#define RARE static __device__ __attribute__((noinline))
+
+SYMCOLL_INLINE bool has_come(u64 word, u64 call, u32 least) { return u16(word >> 48) == u16(call) && (word & PAYLOAD) >= least; }
+
+// Waits on for a word of `peer`, and returns it. If the team fails, the word will not have come.
+RARE u64 linger(const Program *program, const u64 *word, u32 peer, u64 call, u32 least) {
+    u64 seen;
+    auto look = [&] { return has_come(seen = atomic_ref<u64, Order::acquire>(*word).load(), call, least); };
+    program->context.spin(peer, look, program->signature[0], program->number);
+    return seen;
 }
+
+// Tells the host of this rank's signature and its peer's, or that the peer has given up.
+RARE void report(const Program *program, const u64 (*entries)[FIELDS], u32 peer, u64 call, bool has_given_up) {
+    const Context &context = program->context;
+    if (has_given_up) context.fail(detail::Status::peer_failed);
+    if (detail::Relaxed<u64>(context.heap->has_failed).exchange(1)) return;
+    detail::Status &status = *context.status;
+#pragma unroll 1
+    for (u32 index = 0; index < 8; index++) {
+        // A rank's threads post its words at about the same time.
+        const u64 *word = &entries[index < 4 ? context.rank : peer][SIGNATURE + index % 4];
+        u64 seen, looks = 0;
+        do seen = detail::Relaxed<u64>(*word).load();
+        while (!has_come(seen, call, 0) && ++looks < 1 << 20);
+        status.details[1 + index] = seen & PAYLOAD;
+    }
+    status.details[0] = peer, status.call[0] = status.details[1], status.call[1] = program->number;
+    atomic_ref<u64, Order::release>(status.problem).store(detail::Status::mismatch);
+}
+
+class Player {
+    const Program &program;
+    Desk &desk;
+    Lane &own = *(Lane *)(program.own_lanes + blockIdx.x * program.lane_bytes);
+    // Each of the first threads looks after one word of one rank.
+    const u32 peer = threadIdx.x / FIELDS, field = threadIdx.x % FIELDS;
+    const bool has_word = peer < u32(program.context.size) && field <= OUTPUT;
+    const bool has_peer = has_word && peer != u32(program.context.rank);
+    u64 call, agreed;
+    // What this thread posts, apart from the stage, and where in the peer's first entry.
+    u64 payload = 0, *outbox;
+    bool is_posted = false, has_offered = true;
+
+    SYMCOLL_INLINE void post(u64 value) const {
+        detail::Relaxed<u64>(outbox[u32(call) % RING_DEPTH * MAX_RANKS * FIELDS]).store(call << 48 | value);
+    }
+
+    // This thread's part in waiting for its peer to reach `stage` of call `of`, and comparing them.
+    SYMCOLL_INLINE bool meet(u64 of, u32 stage, u64 expected) {
+        const auto *entries = own.entries[u32(of) % RING_DEPTH];
+        const u32 least = field == STAGE ? stage : 0;
+        u64 word;
+        u32 looks = 0;
+#pragma unroll 1
+        do word = atomic_ref<u64, Order::acquire>(entries[peer][field]).load();
+        while (!has_come(word, of, least) && ++looks < 256);
+        if (looks == 256 && !has_come(word = linger(&program, &entries[peer][field], peer, of, least), of, least)) return false;
+        word &= PAYLOAD;
+        if (field >= INPUT) {
+            has_offered = word != 0;
+            desk.offers[(field - INPUT) * MAX_RANKS + peer] = word;
+        } else if (field == STAGE ? word == FAILED : word != expected) {
+            report(&program, entries, peer, of, field == STAGE);
+            return false;
+        }
+        return true;
+    }
+
+    // Starts the next call, once its entry and packet are free.
+    SYMCOLL_INLINE bool begin() {
+        is_posted = false;
+        if (++call - agreed <= RUN_AHEAD) return true;
+        __syncthreads();
+        const u64 *posted = own.entries[u32(++agreed) % RING_DEPTH][program.context.rank];
+        return !__syncthreads_or(has_peer && !meet(agreed, POSTED, posted[field] & PAYLOAD));
+    }
+
+    // Works out every pass of the slice that starts at `shift`.
+    SYMCOLL_INLINE void resolve(u64 place, u64 amount, u64 limit, u64 shift) const {
+        if (threadIdx.x < MAX_PLACES) {
+            const u32 base = place & 0xff;
+            const u64 packet = blockIdx.x * program.lane_bytes + u32(call) % RING_DEPTH * program.packet_bytes;
+            desk.places[threadIdx.x] = (char *)((place >> 8) + (base == PACKET ? packet : shift) + (base < OWN ? desk.offers[base] : 0));
+            if (threadIdx.x < MAX_STEPS) desk.bytes[threadIdx.x] = limit > shift ? least(amount, limit - shift) : 0;
+        }
+        __syncthreads();
+    }
+
+  public:
+    SYMCOLL_INLINE Player(const Program &program, Desk &desk) : program(program), desk(desk) {}
+
+    // Returns false if the team has failed.
+    template <class Format> SYMCOLL_INLINE bool play() {
+        // These loads all overlap.
+        const Lane::Counts counts = own.counts;
+        const Program &lists = *as_memory(&program);
+        u64 place = 0, amount = 0, limit = 0;
+        if (threadIdx.x < MAX_PLACES) place = lists.places[threadIdx.x];
+        if (threadIdx.x < MAX_STEPS) limit = lists.limits[threadIdx.x], amount = (desk.steps[threadIdx.x] = lists.steps[threadIdx.x]).amount;
+        if (has_word) {
+            if (field != STAGE) payload = *(field < INPUT ? &lists.signature[field - SIGNATURE] : &lists.offers[field - INPUT][peer]);
+            outbox = &((Lane *)(lists.lanes[peer] + blockIdx.x * program.lane_bytes))->entries[0][program.context.rank][field];
+        }
+        call = counts.calls, agreed = counts.agreed;
+
+        bool is_direct = program.staged_start > 0;
+        u64 slice = blockIdx.x;
+        if (!begin()) return false;
+        resolve(place, amount, limit, slice * program.staged_slice);
+#pragma unroll 1
+        for (u32 next = 0;;) {
+            const Step step = desk.steps[next++];
+            if (step.kind >= Step::copy && step.kind <= Step::prefix) {
+                // Small passes start at different threads, so that they run side by side.
+                const u32 thread = (threadIdx.x - step.thread_and_flags) % THREADS, alignment = step.thread_and_flags >> 16;
+                const Pass pass{step.first, step.second, alignment, step.kind == Step::copy, step.kind == Step::prefix};
+                run<Format>(pass, program.reduction, desk.places + step.place, desk.bytes[next - 1], thread);
+            } else if (step.kind == Step::wait) {
+                const bool is_awaited = has_peer && step.first <= peer && peer < step.second;
+                if (__syncthreads_or(is_awaited && !meet(call, step.amount, payload))) return false;
+                if (step.second - step.first == program.context.size && agreed + 1 == call) agreed = call;
+            } else if (step.kind == Step::signal || step.kind == Step::release) {
+                if (has_word && field != STAGE && !is_posted) post(payload);
+                is_posted = true;
+                if (step.kind == Step::release) __syncthreads();
+                if (has_peer && field == STAGE) {
+                    if (step.kind == Step::release) machine::fence<Order::release, Scope::system>();
+                    post(step.amount);
+                }
+            } else if (step.kind == Step::accept) {
+                is_direct = !__syncthreads_or(!has_offered);
+                if (is_direct) resolve(place, amount, limit, slice * program.direct_slice);
+                else next = program.staged_start;
+            } else if (!is_direct && (slice += gridDim.x) < program.staged_slices) {
+                __syncthreads();
+                if (!begin()) return false;
+                resolve(place, amount, limit, slice * program.staged_slice);
+                next = program.staged_start;
+            } else {
+                break;
+            }
+        }
+        if (threadIdx.x == 0) own.counts = {call, agreed};
+        return true;
+    }
+
+    // The caller may now overwrite what it offered, so a peer that is still reading it must not succeed.
+    SYMCOLL_INLINE void give_up() const {
+        if (is_posted && has_peer && field == STAGE) post(FAILED);
+    }
+};
+
+// With one type each, the kernels keep their state in registers.
+#define KERNEL(type, ...)                                                                                      \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) collective_##type(const BY_VALUE Program program) { \
+        __shared__ Desk desk;                                                                                  \
+        Player player(program, desk);                                                                          \
+        if (!player.play<__VA_ARGS__>()) player.give_up();                                                     \
+    }
+
+KERNEL(i8, Native<signed char>)
+KERNEL(u8, Native<u8>)
+KERNEL(i16, Native<short>)
+KERNEL(u16, Native<u16>)
+KERNEL(i32, Native<int>)
+KERNEL(u32, Native<u32>)
+KERNEL(i64, Native<long long>)
+KERNEL(u64, Native<u64>)
+KERNEL(f8e4m3, Fp8<3, 0x7f>)
+KERNEL(f8e5m2, Fp8<2, 0x7c>)
+KERNEL(f16, Half)
+KERNEL(bf16, Brain)
+KERNEL(f32, Native<float>)
+KERNEL(f64, Native<double>)

@@ -72,17 +72,6 @@ template <class F> SYMCOLL_INLINE void with_scalar(DType dtype, F body) {
     }
 }
 
-// Calls `body` with the format of any element type.
-template <class F> SYMCOLL_INLINE void with_format(DType dtype, F body) {
-    switch (dtype) {
-    case DType::e4m3: return body(Fp8<3, 0x7f>{});
-    case DType::e5m2: return body(Fp8<2, 0x7c>{});
-    case DType::f16: return body(Half{});
-    case DType::bf16: return body(Brain{});
-    default: return with_scalar(dtype, [&](auto zero) { body(Native<decltype(zero)>{}); });
-    }
-}
-
 // Signed overflow is undefined, so integers are added and multiplied without their signs.
 template <class A> SYMCOLL_INLINE auto unsigned_of(A value) {
     if constexpr (is_float<A>) return value;

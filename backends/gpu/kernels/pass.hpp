@@ -5,13 +5,18 @@
 
 constexpr u32 THREADS = 512;
 
+struct Operator {
+    Op op;
+    // In the accumulator's type.
+    u64 factor;
+};
+
 // A pass, whose places are its sources and then its targets.
 struct Pass {
     u32 sources, targets;
+    // The low bits of all its addresses, or'ed together.
+    u32 alignment;
     bool is_copy, is_prefix;
-    DType dtype;
-    Op op;
-    double factor;
 };
 
 template <int BYTES> struct UnitOf { using Type = typename machine::WordOf<BYTES>::Type; };
@@ -38,13 +43,13 @@ template <class Unit> SYMCOLL_INLINE void fan_out(u32 targets, char *const *plac
 }
 
 // Reduces `start..end` in groups of N elements.
-template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, char *const *places, u64 start, u64 end, u32 thread) {
+template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, const Operator &how, char *const *places, u64 start, u64 end, u32 thread) {
     using A = typename Format::Wide;
     struct Group { typename Format::Stored lanes[N]; };
     using Unit = typename UnitOf<sizeof(Group)>::Type;
     // Single elements are only for edges, and are not worth loading four at a time.
     constexpr u32 BATCH = N > 1 ? 4 : 1;
-    const A factor = is_float<A> ? A(pass.factor) : A((long long)pass.factor);
+    const A factor = bits<A>(machine::Word<A>(how.factor));
 #pragma unroll 1
     for (u64 at = start + thread * sizeof(Unit); at < end; at += THREADS * sizeof(Unit)) {
         // Left uninitialised, every type's arrays would hold registers from the start of the kernel.
@@ -63,15 +68,15 @@ template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, char
                 const Group group = bits<Group>(units[each]);
                 A input[N];
                 each_lane<N>([&](int lane) { input[lane] = Format::widen(group.lanes[lane]); });
-                if (pass.op == Op::scaled_sum) each_lane<N>([&](int lane) { input[lane] = A(unsigned_of(input[lane]) * unsigned_of(factor)); });
+                if (how.op == Op::scaled_sum) each_lane<N>([&](int lane) { input[lane] = A(unsigned_of(input[lane]) * unsigned_of(factor)); });
                 if (each == 0 && taken == 0) each_lane<N>([&](int lane) { total[lane] = input[lane]; });
-                else combine(pass.op, total, input);
+                else combine(how.op, total, input);
             }
             taken += batch;
             if (!pass.is_prefix && taken < pass.sources) continue;
 
             Group result = {};
-            if (pass.op == Op::avg) each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(A(total[lane] / A(taken))); });
+            if (how.op == Op::avg) each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(A(total[lane] / A(taken))); });
             else each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(total[lane]); });
 #pragma unroll 1
             for (u32 index = pass.is_prefix ? taken - 1 : 0; index < (pass.is_prefix ? taken : pass.targets); index++)
@@ -81,11 +86,9 @@ template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, char
 }
 
 // The part of a pass over `bytes` that falls to `thread` of THREADS.
-SYMCOLL_INLINE void run(const Pass &pass, char *const *places, u64 bytes, u32 thread) {
-    u32 alignment = 0;
-#pragma unroll 1
-    for (u32 index = 0; index < pass.sources + pass.targets; index++) alignment |= u32(u64(places[index]));
-    const u64 vectors = alignment % 16 ? 0 : bytes / 16 * 16, words = alignment % 4 ? 0 : bytes / 4 * 4;
+template <class Format> SYMCOLL_INLINE void run(const Pass &pass, const Operator &how, char *const *places, u64 bytes, u32 thread) {
+    const u64 vectors = pass.alignment % 16 ? 0 : bytes / 16 * 16, words = pass.alignment % 4 ? 0 : bytes / 4 * 4;
+    if (vectors == bytes && 8 * thread >= bytes) return;
     if (pass.is_copy) {
         fan_out<detail::Vector>(pass.targets, places, 0, vectors, thread);
         if (vectors == bytes) return;
@@ -93,11 +96,8 @@ SYMCOLL_INLINE void run(const Pass &pass, char *const *places, u64 bytes, u32 th
         fan_out<u8>(pass.targets, places, words, bytes, thread);
         return;
     }
-    with_format(pass.dtype, [&](auto format) {
-        using Format = decltype(format);
-        // Sixteen accumulators would not stay in registers.
-        constexpr int LANES = sizeof(typename Format::Stored) == 1 ? 8 : 16 / sizeof(typename Format::Stored);
-        reduce<Format, LANES>(pass, places, 0, vectors, thread);
-        if (vectors < bytes) reduce<Format, 1>(pass, places, vectors, bytes, thread);
-    });
+    // Sixteen accumulators would not stay in registers.
+    constexpr int LANES = sizeof(typename Format::Stored) == 1 ? 8 : 16 / sizeof(typename Format::Stored);
+    reduce<Format, LANES>(pass, how, places, 0, vectors, thread);
+    if (vectors < bytes) reduce<Format, 1>(pass, how, places, vectors, bytes, thread);
 }

@@ -41,7 +41,10 @@ table! {
 impl Rtc {
     fn get(vendor: Vendor) -> Result<&'static Self> {
         static LOADED: [OnceLock<Result<Rtc>>; 2] = [const { OnceLock::new() }; 2];
-        let names = vendor.pick(["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"], ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]);
+        let names = vendor.pick(
+            ["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"],
+            ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"],
+        );
         let load = || Self::load(vendor.open(&names)?, vendor as usize);
         LOADED[vendor as usize].get_or_init(load).as_ref().map_err(Error::clone)
     }
@@ -51,33 +54,53 @@ impl Rtc {
 /// current device.
 pub fn compile(vendor: Vendor, source: &str, architecture: Option<&str>) -> Result<Vec<u8>> {
     let rtc = Rtc::get(vendor)?;
-    let text = |text: &str| CString::new(text).map_err(|_| Error::Invalid("a kernel's source has a NUL".into()));
+    let text = |text: &str| {
+        CString::new(text).map_err(|_| Error::Invalid("a kernel's source has a NUL".into()))
+    };
     let texts = |all: &[&str]| all.iter().copied().map(text).collect::<Result<Vec<_>>>();
     let pointers = |all: &[CString]| Vec::from_iter(all.iter().map(|each| each.as_ptr()));
 
     // A fused multiply-add would give a scaled sum other bits than the CPU's.
-    let mut options = Vec::from(vendor.pick(&["-std=c++17", "-ffp-contract=off", "-O3"][..], &["-std=c++17", "--fmad=false", "-default-device"]));
-    let target = architecture.map(|name| format!("{}={name}", vendor.pick("--offload-arch", "--gpu-architecture")));
+    let mut options = Vec::from(vendor.pick(
+        &["-std=c++17", "-ffp-contract=off", "-O3"][..],
+        &["-std=c++17", "--fmad=false", "-default-device"],
+    ));
+    let target = architecture
+        .map(|name| format!("{}={name}", vendor.pick("--offload-arch", "--gpu-architecture")));
     options.extend(target.as_deref());
     let (source, options) = (text(source)?, texts(&options)?);
-    let (names, headers) = (texts(&HEADERS.map(|header| header.0))?, texts(&HEADERS.map(|header| header.1))?);
+    let (names, headers) =
+        (texts(&HEADERS.map(|header| header.0))?, texts(&HEADERS.map(|header| header.1))?);
 
     let mut program = std::ptr::null_mut();
     // SAFETY: every list outlives its call, and each buffer has the size that the compiler gave.
     unsafe {
         let (headers, names) = (pointers(&headers), pointers(&names));
-        let created = (rtc.create.call)(&mut program, source.as_ptr(), c"kernels.cu".as_ptr(), HEADERS.len() as c_int, headers.as_ptr(), names.as_ptr());
+        let created = (rtc.create.call)(
+            &mut program,
+            source.as_ptr(),
+            c"kernels.cu".as_ptr(),
+            HEADERS.len() as c_int,
+            headers.as_ptr(),
+            names.as_ptr(),
+        );
         if created != 0 {
             return Err(Error::Device(format!("{} failed with {created}", rtc.create.name)));
         }
-        let fetch = |size: Function<unsafe extern "C" fn(_, *mut usize) -> _>, read: Function<unsafe extern "C" fn(_, *mut c_char) -> _>| {
-            let mut length = 0;
-            (size.call)(program, &mut length);
-            let mut bytes = vec![0u8; length + 1];
-            (read.call)(program, bytes.as_mut_ptr().cast());
-            bytes
-        };
-        let outcome = match (rtc.compile.call)(program, options.len() as c_int, pointers(&options).as_ptr()) {
+        let fetch =
+            |size: Function<unsafe extern "C" fn(_, *mut usize) -> _>,
+             read: Function<unsafe extern "C" fn(_, *mut c_char) -> _>| {
+                let mut length = 0;
+                (size.call)(program, &mut length);
+                let mut bytes = vec![0u8; length + 1];
+                (read.call)(program, bytes.as_mut_ptr().cast());
+                bytes
+            };
+        let outcome = match (rtc.compile.call)(
+            program,
+            options.len() as c_int,
+            pointers(&options).as_ptr(),
+        ) {
             0 => Ok(fetch(rtc.code_size, rtc.code)),
             status => {
                 let log = fetch(rtc.log_size, rtc.log);
@@ -91,7 +114,12 @@ pub fn compile(vendor: Vendor, source: &str, architecture: Option<&str>) -> Resu
 }
 
 /// [`compile`] through the cache. `device` names the kind of GPU.
-pub(crate) fn cached(vendor: Vendor, source: &str, architecture: Option<&str>, device: &str) -> Result<Vec<u8>> {
+pub(crate) fn cached(
+    vendor: Vendor,
+    source: &str,
+    architecture: Option<&str>,
+    device: &str,
+) -> Result<Vec<u8>> {
     // Of several ranks in one process, the first compiles for all.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
@@ -99,8 +127,18 @@ pub(crate) fn cached(vendor: Vendor, source: &str, architecture: Option<&str>, d
     let (rtc, mut version) = (Rtc::get(vendor)?, [0; 2]);
     // SAFETY: it fills two integers.
     unsafe { (rtc.version.call)(&raw mut version[0], &raw mut version[1]) };
-    let key = digest((env!("CARGO_PKG_VERSION"), vendor as u8, version, device, architecture, source, HEADERS));
-    let home = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let key = digest((
+        env!("CARGO_PKG_VERSION"),
+        vendor as u8,
+        version,
+        device,
+        architecture,
+        source,
+        HEADERS,
+    ));
+    let home = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")));
     let file = home.map(|home| home.join(format!("symcoll/{:032x}", u128::from_ne_bytes(key))));
 
     // A file ends with its code's digest, so one that is damaged or half written is built again.
@@ -111,7 +149,8 @@ pub(crate) fn cached(vendor: Vendor, source: &str, architecture: Option<&str>, d
     let code = compile(vendor, source, architecture)?;
     if let Some((file, folder)) = file.as_ref().and_then(|file| Some((file, file.parent()?))) {
         // Without a cache, the next start is only slower.
-        let _ = fs::create_dir_all(folder).and_then(|()| fs::write(file, [&code[..], &digest(&code[..])].concat()));
+        let _ = fs::create_dir_all(folder)
+            .and_then(|()| fs::write(file, [&code[..], &digest(&code[..])].concat()));
     }
     Ok(code)
 }

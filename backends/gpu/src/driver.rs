@@ -36,13 +36,21 @@ impl Vendor {
 
     /// Opens the first of `names` that the system's search path, or the vendor's usual folder, has.
     pub(crate) fn open(self, names: &[&str]) -> Result<&'static Library> {
-        let (variable, usual) = self.pick(("ROCM_PATH", "/opt/rocm"), ("CUDA_HOME", "/usr/local/cuda"));
+        let (variable, usual) =
+            self.pick(("ROCM_PATH", "/opt/rocm"), ("CUDA_HOME", "/usr/local/cuda"));
         let root = std::env::var(variable).unwrap_or_else(|_| usual.into());
         let folders = [String::new(), format!("{root}/lib/"), format!("{root}/lib64/")];
-        let mut paths = folders.iter().flat_map(|folder| names.iter().map(move |name| format!("{folder}{name}")));
+        let mut paths = folders
+            .iter()
+            .flat_map(|folder| names.iter().map(move |name| format!("{folder}{name}")));
         // SAFETY: the vendors' libraries do nothing unsound as they load, and are never unloaded.
         let library = paths.find_map(|path| unsafe { Library::new(path) }.ok());
-        let missing = || Error::Device(format!("cannot load {}: install {self}, or set {variable}", names.join(" or ")));
+        let missing = || {
+            Error::Device(format!(
+                "cannot load {}: install {self}, or set {variable}",
+                names.join(" or ")
+            ))
+        };
         library.map(|library| &*Box::leak(Box::new(library))).ok_or_else(missing)
     }
 }
@@ -186,7 +194,10 @@ impl Driver {
     }
 
     fn load(vendor: Vendor) -> Result<Self> {
-        let library = vendor.open(vendor.pick(&["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"], &["libcuda.so.1"]))?;
+        let library = vendor.open(vendor.pick(
+            &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
+            &["libcuda.so.1"],
+        ))?;
         let own = match vendor {
             Vendor::Hip => Own::Hip(Hip::load(library, 0)?),
             Vendor::Cuda => Own::Cuda(Cuda::load(library, 0)?),
@@ -207,6 +218,10 @@ impl Driver {
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
         };
         let message = format!("{name} failed with {status}: {}", text.to_string_lossy());
-        Err(if status == constants::OUT_OF_MEMORY { Error::Exhausted(message) } else { Error::Device(message) })
+        Err(if status == constants::OUT_OF_MEMORY {
+            Error::Exhausted(message)
+        } else {
+            Error::Device(message)
+        })
     }
 }

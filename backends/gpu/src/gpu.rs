@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use symcoll_core::{Error, Result};
+use strum::VariantArray;
+use symcoll_core::{DType, Error, Result};
 
 use crate::driver::{Driver, Function, Handle, Own, call, constants};
 use crate::layout::{THREADS, library_source};
@@ -25,15 +26,15 @@ pub struct Gpu {
 
 /// The library's own kernels.
 pub struct Library {
-    /// Plays a [`Program`](crate::layout::Program).
-    pub collective: Kernel,
+    /// Plays a [`Program`](crate::layout::Program), by [`DType`].
+    pub collectives: Vec<Kernel>,
     /// Takes a context and a [`Transfer`](crate::layout::Transfer).
     pub transfer: Kernel,
     /// Takes a context and an [`Atomic`](crate::layout::Atomic).
     pub atomic: Kernel,
     /// Takes a context and a [`Query`](crate::layout::Query).
     pub query: Kernel,
-    /// How many blocks of `collective` the device runs at once.
+    /// How many blocks of a collective the device runs at once.
     pub resident_blocks: usize,
 }
 
@@ -43,7 +44,9 @@ impl Gpu {
         let (driver, mut count) = (Driver::get(vendor)?, 0);
         // SAFETY: it fills one integer.
         unsafe { call!(driver, driver.common.device_count, &mut count) }?;
-        (count > 0).then_some(count as usize).ok_or_else(|| Error::Device(format!("there is no {vendor} device")))
+        (count > 0)
+            .then_some(count as usize)
+            .ok_or_else(|| Error::Device(format!("there is no {vendor} device")))
     }
 
     /// The device with `ordinal`.
@@ -51,13 +54,17 @@ impl Gpu {
         static OPEN: Mutex<BTreeMap<(u8, usize), &Gpu>> = Mutex::new(BTreeMap::new());
         let (driver, count) = (Driver::get(vendor)?, Self::count(vendor)?);
         if ordinal >= count {
-            return Err(Error::Device(format!("there is no {vendor} device {ordinal} among {count}")));
+            return Err(Error::Device(format!(
+                "there is no {vendor} device {ordinal} among {count}"
+            )));
         }
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(gpu) = open.get(&(vendor as u8, ordinal)) {
             return Ok(gpu);
         }
-        let text = |function: Function<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>| {
+        let text = |function: Function<
+            unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int,
+        >| {
             let mut text = [0u8; 256];
             // SAFETY: it writes fewer bytes than the buffer holds.
             unsafe { call!(driver, function, text.as_mut_ptr().cast(), 255, ordinal as c_int) }?;
@@ -69,7 +76,14 @@ impl Gpu {
             unsafe { call!(driver, cuda.primary_context, &mut context, ordinal as c_int) }?;
         }
         let (name, bus_id) = (text(driver.common.device_name)?, text(driver.common.bus_id)?);
-        let gpu = Self { driver, ordinal: ordinal as c_int, context: context.expose_provenance(), name, bus_id, library: OnceLock::new() };
+        let gpu = Self {
+            driver,
+            ordinal: ordinal as c_int,
+            context: context.expose_provenance(),
+            name,
+            bus_id,
+            library: OnceLock::new(),
+        };
         Ok(open.entry((vendor as u8, ordinal)).or_insert(Box::leak(Box::new(gpu))))
     }
 
@@ -82,11 +96,24 @@ impl Gpu {
     pub fn library(&'static self) -> Result<&'static Library> {
         let load = || {
             let module = Module::compile(self, &library_source())?;
-            let [collective, transfer, atomic, query] = ["collective", "transfer", "atomic", "query"].map(|name| module.kernel(name));
-            let collective = collective?;
-            let processors = self.attribute(constants::MULTIPROCESSOR_COUNT[self.driver.vendor as usize])?;
-            let resident_blocks = collective.occupancy(THREADS)? * processors as usize;
-            Ok(Library { collective, transfer: transfer?, atomic: atomic?, query: query?, resident_blocks })
+            let collectives =
+                DType::VARIANTS.iter().map(|dtype| module.kernel(&format!("collective_{dtype}")));
+            let collectives = collectives.collect::<Result<Vec<_>>>()?;
+            let occupancy = collectives
+                .iter()
+                .try_fold(usize::MAX, |least, kernel| Ok(least.min(kernel.occupancy(THREADS)?)))?;
+            let processors =
+                self.attribute(constants::MULTIPROCESSOR_COUNT[self.driver.vendor as usize])?;
+            let [transfer, atomic, query] =
+                ["transfer", "atomic", "query"].map(|name| module.kernel(name));
+            let resident_blocks = occupancy * processors as usize;
+            Ok(Library {
+                collectives,
+                transfer: transfer?,
+                atomic: atomic?,
+                query: query?,
+                resident_blocks,
+            })
         };
         self.library.get_or_init(load).as_ref().map_err(Error::clone)
     }
@@ -104,9 +131,15 @@ impl Gpu {
             let (name, status) = match &driver.own {
                 _ if peer.ordinal == self.ordinal => return Ok(()),
                 Own::Hip(hip) => (hip.enable_peer.name, (hip.enable_peer.call)(peer.ordinal, 0)),
-                Own::Cuda(cuda) => (cuda.enable_peer.name, (cuda.enable_peer.call)(handle(peer.context), 0)),
+                Own::Cuda(cuda) => {
+                    (cuda.enable_peer.name, (cuda.enable_peer.call)(handle(peer.context), 0))
+                }
             };
-            if status == constants::PEER_ALREADY_ENABLED { Ok(()) } else { driver.check(name, status) }
+            if status == constants::PEER_ALREADY_ENABLED {
+                Ok(())
+            } else {
+                driver.check(name, status)
+            }
         })
     }
 
@@ -144,7 +177,8 @@ impl Gpu {
     fn attribute(&self, attribute: c_int) -> Result<c_int> {
         let (driver, mut value) = (self.driver, 0);
         // SAFETY: it fills one integer.
-        unsafe { call!(driver, driver.common.attribute, &mut value, attribute, self.ordinal) }.map(|()| value)
+        unsafe { call!(driver, driver.common.attribute, &mut value, attribute, self.ordinal) }
+            .map(|()| value)
     }
 }
 

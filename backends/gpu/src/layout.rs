@@ -15,7 +15,8 @@ pub const THREADS: usize = 512;
 /// Bytes in a packet.
 pub const PACKET: usize = tile_capacity(MAX_RANKS);
 /// Bytes that a lane keeps: its counters, its ring's entries and their packets.
-pub const LANE: usize = 256 + RING_DEPTH * (MAX_RANKS * 64 + PACKET);
+pub const LANE: usize = LANE_HEAD + RING_DEPTH * PACKET;
+pub const LANE_HEAD: usize = 256 + RING_DEPTH * MAX_RANKS * 64;
 pub const NONE: u64 = u64::MAX;
 
 /// A kernel's access to its team: `symcoll::Context` in the device header.
@@ -35,7 +36,7 @@ pub struct Status {
     pub stalled: [AtomicU64; MAX_RANKS + 1],
     pub call: [AtomicU64; 2],
     pub problem: AtomicU64,
-    pub details: [AtomicU64; 7],
+    pub details: [AtomicU64; 9],
 }
 
 impl Status {
@@ -49,7 +50,6 @@ impl Status {
 pub struct Segment {
     pub bytes: u64,
     pub copies: [u64; MAX_RANKS],
-    pub seen_at: [u64; MAX_RANKS],
 }
 
 /// The heap's table has two words of the kernels' own, then the count, and then the segments.
@@ -58,41 +58,54 @@ pub const HEAP_SEGMENTS: usize = 24;
 pub const HEAP: usize = HEAP_SEGMENTS + MAX_SEGMENTS * size_of::<Segment>();
 
 /// A recorded collective.
-///
-/// A step is a word: its kind in the low byte, then two small numbers, then a 40-bit amount.
-///
-/// | Kind | Numbers | Amount | Words that follow |
-/// |---|---|---|---|
-/// | copy, reduce, prefix | sources, targets | bytes | the bytes left in its block, and its places |
-/// | signal, release | | stage | |
-/// | wait | first rank, end | stage | |
-///
-/// A place has `16 * area + rank` in its low byte, and an offset above that.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Program {
     pub context: Context,
-    pub lane_bytes: u64,
-    pub packet_bytes: u64,
-    pub input: u64,
-    pub output: u64,
+    pub own_lanes: u64,
+    /// The call's number, for messages.
     pub number: u64,
-    pub signature: [u64; 4],
-    pub dtype: u32,
-    pub op: u32,
-    pub factor: f64,
+    pub lane_bytes: u32,
+    pub packet_bytes: u32,
+    pub op: u64,
+    /// In the accumulator's type.
+    pub factor: u64,
     pub direct_slice: u64,
     pub staged_slice: u64,
     pub staged_slices: u64,
+    /// The direct steps come first, if this rank makes an offer.
     pub staged_start: u64,
-    pub offers: [[u64; 2]; 2],
     pub lanes: [u64; MAX_RANKS],
-    pub steps: [u64; 224],
+    pub signature: [u64; 4],
+    /// This rank's input and output, as each rank has them mapped. Zero means no offer.
+    pub offers: [[u64; MAX_RANKS]; 2],
+    pub padding: u64,
+    pub steps: [Step; 56],
+    /// For each pass, the bytes from its start to the end of its block.
+    pub limits: [u64; 56],
+    /// An offset, above a byte that says from what: `16 * area + rank` for a peer's buffer, or else
+    /// [`OWN`] or [`IN_PACKET`].
+    pub places: [u64; 128],
 }
 
-/// A signature's 192 bits, 48 to a word.
-pub fn split_signature([a, b, c]: [u64; 3]) -> [u64; 4] {
-    [a, a >> 48 | b << 16, b >> 32 | c << 32, c >> 16].map(|word| word & ((1 << 48) - 1))
+/// A place whose offset is its address in the first slice.
+pub const OWN: u64 = 2 * MAX_RANKS as u64;
+/// A place whose offset is its address in the first packet of the first lane.
+pub const IN_PACKET: u64 = OWN + 1;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Step {
+    pub kind: u8,
+    /// A pass's numbers of sources and targets, or the range of ranks that a wait is for.
+    pub first: u8,
+    pub second: u8,
+    /// A pass's first place, the thread that starts it, and the low bits of its addresses.
+    pub place: u8,
+    pub thread: u16,
+    pub alignment: u16,
+    /// A pass's bytes, or a stage.
+    pub amount: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +119,16 @@ pub(crate) enum StepKind {
     Release,
     Wait,
     Accept,
+}
+
+/// A signature's 192 bits, 48 to a word.
+pub fn split_signature([a, b, c]: [u64; 3]) -> [u64; 4] {
+    [a, a >> 48 | b << 16, b >> 32 | c << 32, c >> 16].map(|word| word & ((1 << 48) - 1))
+}
+
+/// The reverse of [`split_signature`].
+pub fn join_signature([a, b, c, d]: [u64; 4]) -> [u64; 3] {
+    [a | b << 48, b >> 16 | c << 32, c >> 32 | d << 16]
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -168,7 +191,7 @@ pub fn library_source() -> String {
         ("Context", size_of::<Context>()),
         ("detail::Status", size_of::<Status>()),
         ("detail::Heap", HEAP),
-        ("Lane", LANE - RING_DEPTH * PACKET),
+        ("Lane", LANE_HEAD),
         ("Program", size_of::<Program>()),
         ("Transfer", size_of::<Transfer>()),
         ("Query", size_of::<Query>()),

@@ -18,5 +18,5 @@ mod resources;
 
 pub use driver::Vendor;
 pub use gpu::Gpu;
-pub use recorder::{Blocks, Recorder};
+pub use recorder::Recorder;
 pub use resources::{Allocation, Graph, HostStatus, Kernel, Module, Stream};

@@ -20,7 +20,11 @@ struct Owned {
 }
 
 impl Owned {
-    fn create(gpu: &'static Gpu, destructor: Destructor, create: impl FnOnce(&Driver, &mut Handle) -> Result<()>) -> Result<Self> {
+    fn create(
+        gpu: &'static Gpu,
+        destructor: Destructor,
+        create: impl FnOnce(&Driver, &mut Handle) -> Result<()>,
+    ) -> Result<Self> {
         let mut created = std::ptr::null_mut();
         gpu.enter(|driver| create(driver, &mut created))?;
         Ok(Self { gpu, number: created.expose_provenance(), destructor: Some(destructor) })
@@ -35,7 +39,9 @@ impl Drop for Owned {
     fn drop(&mut self) {
         if let Some(destructor) = self.destructor {
             // SAFETY: the object was made to go with this destructor, and is not used again.
-            let _ = self.gpu.enter(|driver| unsafe { call!(driver, destructor(&driver.common), self.handle()) });
+            let _ = self.gpu.enter(|driver| unsafe {
+                call!(driver, destructor(&driver.common), self.handle())
+            });
         }
     }
 }
@@ -47,14 +53,26 @@ impl Allocation {
     /// Uninitialised memory. If `is_shared`, other devices see its changes while kernels run.
     pub fn new(gpu: &'static Gpu, bytes: usize, is_shared: bool) -> Result<Self> {
         // SAFETY: each call fills one address.
-        let created = Owned::create(gpu, |api| api.free, |driver, address| unsafe {
-            match &driver.own {
-                Own::Hip(hip) if is_shared => call!(driver, hip.allocate_coherent, address, bytes, constants::HIP_FINE_GRAINED),
-                _ => call!(driver, driver.common.allocate, address, bytes.max(1)),
-            }
-        });
+        let created = Owned::create(
+            gpu,
+            |api| api.free,
+            |driver, address| unsafe {
+                match &driver.own {
+                    Own::Hip(hip) if is_shared => call!(
+                        driver,
+                        hip.allocate_coherent,
+                        address,
+                        bytes,
+                        constants::HIP_FINE_GRAINED
+                    ),
+                    _ => call!(driver, driver.common.allocate, address, bytes.max(1)),
+                }
+            },
+        );
         created.map(Self).map_err(|error| match error {
-            Error::Exhausted(cause) => Error::Exhausted(format!("device {} lacks {bytes} bytes: {cause}", gpu.ordinal())),
+            Error::Exhausted(cause) => {
+                Error::Exhausted(format!("device {} lacks {bytes} bytes: {cause}", gpu.ordinal()))
+            }
             error => error,
         })
     }
@@ -62,9 +80,19 @@ impl Allocation {
     /// Maps what another process exported.
     pub fn import(gpu: &'static Gpu, exported: [u8; 64]) -> Result<Self> {
         // SAFETY: it fills one address.
-        Owned::create(gpu, |api| api.close_import, |driver, address| unsafe {
-            call!(driver, driver.common.import, address, IpcHandle(exported), constants::LAZY_PEER_ACCESS)
-        })
+        Owned::create(
+            gpu,
+            |api| api.close_import,
+            |driver, address| unsafe {
+                call!(
+                    driver,
+                    driver.common.import,
+                    address,
+                    IpcHandle(exported),
+                    constants::LAZY_PEER_ACCESS
+                )
+            },
+        )
         .map(Self)
     }
 
@@ -72,7 +100,9 @@ impl Allocation {
     pub fn export(&self) -> Result<[u8; 64]> {
         let mut exported = IpcHandle([0; 64]);
         // SAFETY: it fills one handle.
-        self.0.gpu.enter(|driver| unsafe { call!(driver, driver.common.export, &mut exported, self.0.handle()) })?;
+        self.0.gpu.enter(|driver| unsafe {
+            call!(driver, driver.common.export, &mut exported, self.0.handle())
+        })?;
         Ok(exported.0)
     }
 
@@ -94,11 +124,15 @@ impl HostStatus {
     /// One that is all zeros.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         // SAFETY: the call fills one address, of as many writable bytes as are then zeroed.
-        Owned::create(gpu, |api| api.free_host, |driver, address| unsafe {
-            let flags = constants::HOST_FLAGS[driver.vendor as usize];
-            call!(driver, driver.common.allocate_host, address, size_of::<Status>(), flags)
-                .map(|()| address.write_bytes(0, size_of::<Status>()))
-        })
+        Owned::create(
+            gpu,
+            |api| api.free_host,
+            |driver, address| unsafe {
+                let flags = constants::HOST_FLAGS[driver.vendor as usize];
+                call!(driver, driver.common.allocate_host, address, size_of::<Status>(), flags)
+                    .map(|()| address.write_bytes(0, size_of::<Status>()))
+            },
+        )
         .map(Self)
     }
 
@@ -125,9 +159,13 @@ impl Stream {
     /// A stream that does not wait for the default one.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         // SAFETY: it fills one handle.
-        Owned::create(gpu, |api| api.destroy_stream, |driver, stream| unsafe {
-            call!(driver, driver.common.create_stream, stream, constants::NON_BLOCKING_STREAM)
-        })
+        Owned::create(
+            gpu,
+            |api| api.destroy_stream,
+            |driver, stream| unsafe {
+                call!(driver, driver.common.create_stream, stream, constants::NON_BLOCKING_STREAM)
+            },
+        )
         .map(|stream| Self(Arc::new(stream)))
     }
 
@@ -153,7 +191,9 @@ impl Stream {
     /// Waits for its work.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        self.0.gpu.enter(|driver| unsafe { call!(driver, driver.common.synchronize_stream, self.0.handle()) })
+        self.0.gpu.enter(|driver| unsafe {
+            call!(driver, driver.common.synchronize_stream, self.0.handle())
+        })
     }
 
     /// Makes later work on this stream wait for what `earlier` holds now. Between a capture and
@@ -164,9 +204,13 @@ impl Stream {
         }
         // SAFETY: both streams are live, and an event may be destroyed while it is waited for.
         unsafe {
-            let event = Owned::create(self.0.gpu, |api| api.destroy_event, |driver, event| {
-                call!(driver, driver.common.create_event, event, constants::UNTIMED_EVENT)
-            })?;
+            let event = Owned::create(
+                self.0.gpu,
+                |api| api.destroy_event,
+                |driver, event| {
+                    call!(driver, driver.common.create_event, event, constants::UNTIMED_EVENT)
+                },
+            )?;
             self.0.gpu.enter(|driver| {
                 call!(driver, driver.common.record_event, event.handle(), earlier.0.handle())?;
                 call!(driver, driver.common.wait_event, self.0.handle(), event.handle(), 0)
@@ -178,7 +222,14 @@ impl Stream {
     pub fn upload(&self, target: u64, source: &[u8]) -> Result<()> {
         // SAFETY: the driver checks the device's side, and the copy ends before the borrow does.
         self.in_turn(source.len(), |driver| unsafe {
-            call!(driver, driver.common.upload, handle(target as usize), source.as_ptr().cast(), source.len(), self.0.handle())
+            call!(
+                driver,
+                driver.common.upload,
+                handle(target as usize),
+                source.as_ptr().cast(),
+                source.len(),
+                self.0.handle()
+            )
         })
     }
 
@@ -186,14 +237,23 @@ impl Stream {
     pub fn download(&self, target: &mut [u8], source: u64) -> Result<()> {
         // SAFETY: as above.
         self.in_turn(target.len(), |driver| unsafe {
-            call!(driver, driver.common.download, target.as_mut_ptr().cast(), handle(source as usize), target.len(), self.0.handle())
+            call!(
+                driver,
+                driver.common.download,
+                target.as_mut_ptr().cast(),
+                handle(source as usize),
+                target.len(),
+                self.0.handle()
+            )
         })
     }
 
     /// Zeroes device memory after the stream's work, and waits for that.
     pub fn zero(&self, target: u64, bytes: usize) -> Result<()> {
         // SAFETY: the driver checks the addresses.
-        self.in_turn(bytes, |driver| unsafe { call!(driver, driver.common.fill, handle(target as usize), 0, bytes, self.0.handle()) })
+        self.in_turn(bytes, |driver| unsafe {
+            call!(driver, driver.common.fill, handle(target as usize), 0, bytes, self.0.handle())
+        })
     }
 
     /// Records what `enqueue` puts on this stream, instead of running it.
@@ -201,14 +261,26 @@ impl Stream {
         let (gpu, stream) = (self.0.gpu, self.0.handle());
         // SAFETY: the stream is live, and each call fills at most one handle.
         unsafe {
-            gpu.enter(|driver| call!(driver, driver.common.begin_capture, stream, constants::RELAXED_CAPTURE))?;
-            let enqueued = enqueue();
-            let graph = Owned::create(gpu, |api| api.destroy_graph, |driver, graph| call!(driver, driver.common.end_capture, stream, graph));
-            let graph = enqueued.and(graph)?;
-            let instance = Owned::create(gpu, |api| api.destroy_instance, |driver, instance| {
-                call!(driver, driver.common.instantiate, instance, graph.handle(), 0)
+            gpu.enter(|driver| {
+                call!(driver, driver.common.begin_capture, stream, constants::RELAXED_CAPTURE)
             })?;
-            gpu.enter(|driver| call!(driver, driver.common.upload_graph, instance.handle(), stream))?;
+            let enqueued = enqueue();
+            let graph = Owned::create(
+                gpu,
+                |api| api.destroy_graph,
+                |driver, graph| call!(driver, driver.common.end_capture, stream, graph),
+            );
+            let graph = enqueued.and(graph)?;
+            let instance = Owned::create(
+                gpu,
+                |api| api.destroy_instance,
+                |driver, instance| {
+                    call!(driver, driver.common.instantiate, instance, graph.handle(), 0)
+                },
+            )?;
+            gpu.enter(|driver| {
+                call!(driver, driver.common.upload_graph, instance.handle(), stream)
+            })?;
             Ok(Graph(instance))
         }
     }
@@ -217,13 +289,19 @@ impl Stream {
     /// the stream is waiting for. So the stream is drained first.
     fn in_turn(&self, bytes: usize, enqueue: impl FnOnce(&Driver) -> Result<()>) -> Result<()> {
         self.synchronize()?;
-        if bytes == 0 { Ok(()) } else { self.0.gpu.enter(enqueue).and_then(|()| self.synchronize()) }
+        if bytes == 0 {
+            Ok(())
+        } else {
+            self.0.gpu.enter(enqueue).and_then(|()| self.synchronize())
+        }
     }
 
     fn is_capturing(&self) -> Result<bool> {
         let mut status = 0;
         // SAFETY: it fills one integer.
-        self.0.gpu.enter(|driver| unsafe { call!(driver, driver.common.capture_status, self.0.handle(), &mut status) })?;
+        self.0.gpu.enter(|driver| unsafe {
+            call!(driver, driver.common.capture_status, self.0.handle(), &mut status)
+        })?;
         Ok(status != 0)
     }
 }
@@ -235,7 +313,9 @@ impl Graph {
     /// Puts the work on `stream`.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         // SAFETY: both are live.
-        self.0.gpu.enter(|driver| unsafe { call!(driver, driver.common.launch_graph, self.0.handle(), stream.0.handle()) })
+        self.0.gpu.enter(|driver| unsafe {
+            call!(driver, driver.common.launch_graph, self.0.handle(), stream.0.handle())
+        })
     }
 }
 
@@ -246,20 +326,29 @@ impl Module {
     /// Compiles `source`, which may include `symcoll.hpp`, and loads it.
     pub fn compile(gpu: &'static Gpu, source: &str) -> Result<Self> {
         let architecture = gpu.architecture()?;
-        let code = gpu.enter(|driver| compiler::cached(driver.vendor, source, architecture.as_deref(), &gpu.name))?;
+        let code = gpu.enter(|driver| {
+            compiler::cached(driver.vendor, source, architecture.as_deref(), &gpu.name)
+        })?;
         // SAFETY: the code is the compiler's, and the driver copies it.
-        Owned::create(gpu, |api| api.unload_module, |driver, module| unsafe {
-            call!(driver, driver.common.load_module, module, code.as_ptr().cast())
-        })
+        Owned::create(
+            gpu,
+            |api| api.unload_module,
+            |driver, module| unsafe {
+                call!(driver, driver.common.load_module, module, code.as_ptr().cast())
+            },
+        )
         .map(|module| Self(Arc::new(module)))
     }
 
     /// The `extern "C"` kernel with `name`.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let name = CString::new(name).map_err(|_| Error::Invalid("a kernel's name has a NUL".into()))?;
+        let name =
+            CString::new(name).map_err(|_| Error::Invalid("a kernel's name has a NUL".into()))?;
         let mut function = std::ptr::null_mut();
         // SAFETY: it fills one handle.
-        self.0.gpu.enter(|driver| unsafe { call!(driver, driver.common.function, &mut function, self.0.handle(), name.as_ptr()) })?;
+        self.0.gpu.enter(|driver| unsafe {
+            call!(driver, driver.common.function, &mut function, self.0.handle(), name.as_ptr())
+        })?;
         Ok(Kernel { module: Arc::clone(&self.0), function: function.expose_provenance() })
     }
 }
@@ -277,12 +366,35 @@ impl Kernel {
     ///
     /// `arguments` must hold the bytes of each of the kernel's parameters, and the kernel must touch
     /// only memory that is its to touch.
-    pub unsafe fn launch(&self, blocks: u32, threads: u32, arguments: &[&[u8]], stream: &Stream) -> Result<()> {
-        let mut pointers = Vec::from_iter(arguments.iter().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>()));
-        let (function, stream, none) = (handle(self.function), stream.0.handle(), std::ptr::null_mut());
+    pub unsafe fn launch(
+        &self,
+        blocks: u32,
+        threads: u32,
+        arguments: &[&[u8]],
+        stream: &Stream,
+    ) -> Result<()> {
+        let mut pointers = Vec::from_iter(
+            arguments.iter().map(|bytes| bytes.as_ptr().cast_mut().cast::<c_void>()),
+        );
+        let (function, stream, none) =
+            (handle(self.function), stream.0.handle(), std::ptr::null_mut());
         // SAFETY: the caller vouches for the arguments, which the driver copies.
         self.module.gpu.enter(|driver| unsafe {
-            call!(driver, driver.common.launch, function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers.as_mut_ptr(), none)
+            call!(
+                driver,
+                driver.common.launch,
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                pointers.as_mut_ptr(),
+                none
+            )
         })
     }
 
@@ -290,7 +402,16 @@ impl Kernel {
     pub(crate) fn occupancy(&self, threads: usize) -> Result<usize> {
         let mut blocks = 0;
         // SAFETY: it fills one integer.
-        self.module.gpu.enter(|driver| unsafe { call!(driver, driver.common.occupancy, &mut blocks, handle(self.function), threads as c_int, 0) })?;
+        self.module.gpu.enter(|driver| unsafe {
+            call!(
+                driver,
+                driver.common.occupancy,
+                &mut blocks,
+                handle(self.function),
+                threads as c_int,
+                0
+            )
+        })?;
         Ok(blocks as usize)
     }
 }

@@ -11,12 +11,20 @@ use symcoll_gpu::layout::library_source;
 use symcoll_gpu::{Gpu, Vendor};
 
 fn sources() -> [String; 3] {
-    let (example, header) = (include_str!("../../../examples/ring_allreduce.cu"), include_str!("../../../tests/conformance/header.cu"));
+    let (example, header) = (
+        include_str!("../../../examples/ring_allreduce.cu"),
+        include_str!("../../../tests/conformance/header.cu"),
+    );
     [library_source(), example.into(), header.into()]
 }
 
 fn disassemble(code: &[u8]) -> String {
-    let mut objdump = Command::new("llvm-objdump").args(["-d", "-"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut objdump = Command::new("llvm-objdump")
+        .args(["-d", "-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     objdump.stdin.take().unwrap().write_all(code).unwrap();
     String::from_utf8(objdump.wait_with_output().unwrap().stdout).unwrap()
 }
@@ -24,10 +32,17 @@ fn disassemble(code: &[u8]) -> String {
 #[test]
 fn hiprtc_compiles_every_kernel_with_system_scope() {
     // gfx11 uses the same instructions for the device's scope and the system's.
-    for (architecture, system_scope) in [("gfx90a", "buffer_invl2"), ("gfx942", "buffer_wbl2 sc0 sc1"), ("gfx1100", "buffer_gl1_inv")] {
+    for (architecture, system_scope) in [
+        ("gfx90a", "buffer_invl2"),
+        ("gfx942", "buffer_wbl2 sc0 sc1"),
+        ("gfx1100", "buffer_gl1_inv"),
+    ] {
         for source in sources() {
             let code = compile(Vendor::Hip, &source, Some(architecture)).unwrap();
-            assert!(disassemble(&code).contains(system_scope), "{architecture} lacks {system_scope}");
+            assert!(
+                disassemble(&code).contains(system_scope),
+                "{architecture} lacks {system_scope}"
+            );
         }
     }
     let within_device = r#"#include "symcoll.hpp"
@@ -57,8 +72,15 @@ fn bitwise_operations_on_floats_do_not_compile() {
 #[test]
 fn the_real_hip_runtime_says_when_it_has_no_device() {
     match Gpu::open(Vendor::Hip, 99) {
-        Err(Error::Device(message)) if std::path::Path::new("/dev/kfd").exists() => assert!(message.contains("no HIP device 99")),
-        outcome => assert_eq!(outcome.err(), Some(Error::Device("hipInit failed with 100: no ROCm-capable device is detected".into()))),
+        Err(Error::Device(message)) if std::path::Path::new("/dev/kfd").exists() => {
+            assert!(message.contains("no HIP device 99"))
+        }
+        outcome => assert_eq!(
+            outcome.err(),
+            Some(Error::Device(
+                "hipInit failed with 100: no ROCm-capable device is detected".into()
+            ))
+        ),
     }
 }
 
@@ -102,17 +124,34 @@ fn the_declarations_agree_with_an_independent_binding() {
         hiprtcGetProgramLogSize(_ _) hiprtcGetProgramLog(_ _) hiprtcGetCodeSize(_ _) hiprtcGetCode(_ _) hiprtcDestroyProgram(_)
     };
     let ours = [Common::DECLARED, Hip::DECLARED, Rtc::DECLARED].concat();
-    assert_eq!(Vec::from_iter(ours.into_iter().map(|(name, sizes)| (name, sizes.to_vec()))), independent);
+    assert_eq!(
+        Vec::from_iter(ours.into_iter().map(|(name, sizes)| (name, sizes.to_vec()))),
+        independent
+    );
 
     let pairs = [
         (constants::OUT_OF_MEMORY as u32, theirs::hipError_t_hipErrorOutOfMemory),
-        (constants::PEER_ALREADY_ENABLED as u32, theirs::hipError_t_hipErrorPeerAccessAlreadyEnabled),
-        (constants::MULTIPROCESSOR_COUNT[0] as u32, theirs::hipDeviceAttribute_t_hipDeviceAttributeMultiprocessorCount),
-        (constants::HOST_FLAGS[0], theirs::hipHostMallocPortable | theirs::hipHostMallocMapped | theirs::hipHostMallocCoherent),
+        (
+            constants::PEER_ALREADY_ENABLED as u32,
+            theirs::hipError_t_hipErrorPeerAccessAlreadyEnabled,
+        ),
+        (
+            constants::MULTIPROCESSOR_COUNT[0] as u32,
+            theirs::hipDeviceAttribute_t_hipDeviceAttributeMultiprocessorCount,
+        ),
+        (
+            constants::HOST_FLAGS[0],
+            theirs::hipHostMallocPortable
+                | theirs::hipHostMallocMapped
+                | theirs::hipHostMallocCoherent,
+        ),
         (constants::HIP_FINE_GRAINED, theirs::hipDeviceMallocFinegrained),
         (constants::LAZY_PEER_ACCESS, theirs::hipIpcMemLazyEnablePeerAccess),
         (constants::NON_BLOCKING_STREAM, theirs::hipStreamNonBlocking),
-        (constants::RELAXED_CAPTURE as u32, theirs::hipStreamCaptureMode_hipStreamCaptureModeRelaxed),
+        (
+            constants::RELAXED_CAPTURE as u32,
+            theirs::hipStreamCaptureMode_hipStreamCaptureModeRelaxed,
+        ),
         (constants::UNTIMED_EVENT, theirs::hipEventDisableTiming),
     ];
     assert!(pairs.iter().all(|(ours, theirs)| ours == theirs), "{pairs:?}");

@@ -74,15 +74,9 @@ impl Memory {
         shape: Vec<i64>,
         versioned: bool,
     ) -> PyResult<Bound<'py, PyCapsule>> {
-        let bytes = shape.iter().try_fold(usize::from(element.1 / 8), |bytes, &length| {
-            bytes.checked_mul(length.try_into().ok()?)
-        });
-        if bytes != Some(self.allocation.window.len()) {
-            return Err(invalid("the shape does not fit the allocation"));
-        }
         dlpack::lend(
             py,
-            (self.address, [dlpack::CPU, 0]),
+            (self.address, self.allocation.window.len(), [dlpack::CPU, 0]),
             element,
             &shape,
             versioned,

@@ -2,10 +2,12 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use symcoll::device::DeviceTeam;
 use symcoll::{Buffers, Collective, DType, Op, Team};
 use symcoll_core::{CallKind, OpKind};
 
 use crate::errors::invalid;
+use crate::gpu::OnGpu;
 use crate::view::{Bytes, Class, Kind, View};
 
 /// The arguments of `Team.collective`, as Python gives them.
@@ -40,9 +42,13 @@ impl Call {
             _ => false,
         };
         let (input, output) = match (&arguments.input, &arguments.output) {
-            (Some(input), Some(output)) => (Some(View::new(input)?), Some(View::writable(output)?)),
-            (Some(both), None) if is_only_read => (None, Some(View::new(both)?)),
-            (Some(both), None) | (None, Some(both)) => (None, Some(View::writable(both)?)),
+            (Some(input), Some(output)) => {
+                (Some(View::anywhere(input)?), Some(View::anywhere(output)?.writable()?))
+            }
+            (Some(both), None) if is_only_read => (None, Some(View::anywhere(both)?)),
+            (Some(both), None) | (None, Some(both)) => {
+                (None, Some(View::anywhere(both)?.writable()?))
+            }
             (None, None) => (None, None),
         };
         input.iter().zip(&output).try_for_each(|(input, output)| input.check_same_kind(output))?;
@@ -68,9 +74,26 @@ impl Call {
     }
 
     pub fn run(&self, team: &Team) -> symcoll::Result<()> {
+        let call = |buffers: Buffers| team.collective(self.collective(), self.dtype, buffers);
+        match self.buffers(team.rank(), team.size()) {
+            (mut both, None) => call(Buffers::InPlace(both.as_mut())),
+            (input, Some(mut output)) if input.overlaps(output) => {
+                call(Buffers::Apart(&Vec::from(input.as_ref()), output.as_mut()))
+            }
+            (input, Some(mut output)) => call(Buffers::Apart(input.as_ref(), output.as_mut())),
+        }
+    }
+
+    pub fn enqueue(&self, team: &DeviceTeam, gpu: OnGpu) -> symcoll::Result<()> {
+        let (input, output) = self.buffers(team.rank(), team.size());
+        let slice = |bytes| gpu.slice(bytes, self.dtype);
+        team.collective(self.collective(), slice(input), output.map(slice), &gpu.stream(team)?)
+    }
+
+    fn collective(&self) -> Collective<'_> {
         let (op, root) = (self.op, self.root);
         let list = |index: usize| self.counts.get(index).map_or(&[][..], Vec::as_slice);
-        let collective = match self.kind {
+        match self.kind {
             CallKind::Allreduce => Collective::Allreduce(op),
             CallKind::Broadcast => Collective::Broadcast { root },
             CallKind::Alltoall => Collective::Alltoall,
@@ -84,31 +107,25 @@ impl Call {
             CallKind::Scatter => Collective::Scatter { root },
             CallKind::Scan => Collective::Scan(op),
             _ => Collective::Barrier,
-        };
-        let (mut output, call) =
-            (self.output, |buffers: Buffers| team.collective(collective, self.dtype, buffers));
-        let Some(mut input) = self.input else { return call(Buffers::InPlace(output.as_mut())) };
-        let (read, written) = (input.addresses(), output.addresses());
-        if read.end <= written.start || written.end <= read.start {
-            return call(Buffers::Apart(input.as_ref(), output.as_mut()));
         }
-        // Frameworks ask for in place by passing one array, or a block of one, twice.
+    }
+
+    /// The input and the output, or one buffer for a call in place. Frameworks ask for that by
+    /// passing one array, or a block of one, twice.
+    fn buffers(&self, rank: usize, size: usize) -> (Bytes, Option<Bytes>) {
+        let (Some(input), output) = (self.input, self.output) else { return (self.output, None) };
         let is_own_block = |block: Bytes, whole: Bytes| {
             let length = block.addresses().len();
-            whole.part(team.rank() * length, length) == Some(block)
-                && whole.addresses().len() == team.size() * length
+            whole.part(rank * length, length) == Some(block)
+                && whole.addresses().len() == size * length
         };
         match self.kind {
             CallKind::Allreduce | CallKind::Alltoall | CallKind::Scan if input == output => {
-                call(Buffers::InPlace(output.as_mut()))
+                (output, None)
             }
-            CallKind::Allgather if is_own_block(input, output) => {
-                call(Buffers::InPlace(output.as_mut()))
-            }
-            CallKind::ReduceScatter if is_own_block(output, input) => {
-                call(Buffers::InPlace(input.as_mut()))
-            }
-            _ => call(Buffers::Apart(&Vec::from(input.as_ref()), output.as_mut())),
+            CallKind::Allgather if is_own_block(input, output) => (output, None),
+            CallKind::ReduceScatter if is_own_block(output, input) => (input, None),
+            _ => (input, Some(output)),
         }
     }
 }

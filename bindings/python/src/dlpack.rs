@@ -10,6 +10,8 @@ use pyo3::{ffi, intern};
 use crate::errors::invalid;
 
 pub const CPU: i32 = 1;
+pub const CUDA: i32 = 2;
+pub const ROCM: i32 = 10;
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 const VERSIONED: &CStr = c"dltensor_versioned";
@@ -52,12 +54,15 @@ struct ExchangeApi {
     earlier: *const c_void,
     managed_calls: [*const c_void; 3],
     describe: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int>,
+    current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
 /// A tensor of another library's, and the object that keeps it alive.
 pub struct Taken<'py> {
     pub tensor: Tensor,
     pub is_writable: bool,
+    /// On a GPU, the stream that its library is working on. Zero is the default stream.
+    pub stream: usize,
     pub owner: Bound<'py, PyAny>,
 }
 
@@ -83,7 +88,18 @@ impl<'py> Taken<'py> {
             (describe(object.as_ptr(), tensor.as_mut_ptr()) == 0).then(|| tensor.assume_init())
         };
         let tensor = tensor.ok_or_else(|| PyErr::fetch(object.py()))?;
-        Ok(Some(Self { tensor, is_writable: true, owner: object.clone() }))
+        let ([kind, ordinal], mut stream) = (tensor.device, null_mut());
+        // SAFETY: every table has this function, which fills one pointer.
+        if kind != CPU && unsafe { (table.read().current_stream)(kind, ordinal, &mut stream) } != 0
+        {
+            return Err(PyErr::fetch(object.py()));
+        }
+        Ok(Some(Self {
+            tensor,
+            is_writable: true,
+            stream: stream.expose_provenance(),
+            owner: object.clone(),
+        }))
     }
 
     /// Takes `object` through `__dlpack__`. The capsule is left unconsumed, so it frees the tensor.
@@ -103,7 +119,7 @@ impl<'py> Taken<'py> {
                 _ => return Err(invalid("the array's DLPack version is not 1")),
             }
         };
-        Ok(Self { tensor, is_writable: flags & (READ_ONLY | IS_COPIED) == 0, owner })
+        Ok(Self { tensor, is_writable: flags & (READ_ONLY | IS_COPIED) == 0, stream: 0, owner })
     }
 
     pub fn address(&self) -> usize {
@@ -141,12 +157,18 @@ struct Loan<M> {
 /// Describes row-major memory at `address`, which stays valid for as long as `owner` lives.
 pub fn lend<'py>(
     py: Python<'py>,
-    (address, device): (usize, [i32; 2]),
+    (address, bytes, device): (usize, usize, [i32; 2]),
     (code, bits): (u8, u8),
     shape: &[i64],
     is_versioned: bool,
     owner: Box<dyn Send>,
 ) -> PyResult<Bound<'py, PyCapsule>> {
+    if shape.iter().try_fold(usize::from(bits / 8), |bytes, &length| {
+        bytes.checked_mul(length.try_into().ok()?)
+    }) != Some(bytes)
+    {
+        return Err(invalid("the shape does not fit the allocation"));
+    }
     let strides = (1..=shape.len()).map(|axis| shape[axis..].iter().product());
     let shape_and_strides = Vec::from_iter(shape.iter().copied().chain(strides));
     let tensor = Tensor {

@@ -9,6 +9,8 @@ mod collective;
 #[allow(unsafe_code)]
 mod dlpack;
 mod errors;
+#[allow(unsafe_code)]
+mod gpu;
 mod one_sided;
 mod request;
 mod team;
@@ -50,6 +52,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         allocation::Memory,
+        gpu::{DeviceMemory, gpu_get, gpu_put, gpu_wait_until},
         main,
         one_sided::{atomic, query, signal, transfer, wait_until},
         request::Request,

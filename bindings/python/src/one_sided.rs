@@ -73,7 +73,7 @@ pub fn transfer(
 ) -> PyResult<()> {
     let (remote_name, local_name) =
         if is_put { ("target", "source") } else { ("source", "target") };
-    let own = if is_put { View::new(&local.0) } else { View::writable(&local.0) }?;
+    let own = if is_put { View::new(&local.0) } else { View::new(&local.0)?.writable() }?;
     let count = count.unwrap_or(own.count());
     let mut bytes = own.part(local_name, local.1, count)?;
     let theirs = View::new(&remote.0)?;
@@ -117,7 +117,7 @@ pub fn signal(
     }, Err(at.unsuitable("32- or 64-bit integers")))
 }
 
-fn comparison(symbol: &str) -> PyResult<Cmp> {
+pub fn comparison(symbol: &str) -> PyResult<Cmp> {
     let all = [
         ("==", Cmp::Eq),
         ("!=", Cmp::Ne),

@@ -1,16 +1,18 @@
 //! A team that any Python thread may use.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use symcoll::device::DeviceTeam;
 use symcoll::{
-    Context, Error, F8E4M3, F8E5M2, Identity, JobId, Launcher, Receipt, Settings, bf16, f16,
+    Context, DType, Error, F8E4M3, F8E5M2, Identity, JobId, Launcher, Receipt, Settings, bf16, f16,
 };
 
 use crate::allocation::Memory;
 use crate::collective::{Arguments, Call};
 use crate::errors::{in_handler, interrupted, invalid, raise, waiting};
+use crate::gpu::{DeviceMemory, OnGpu};
 use crate::request::{Mapped, Request};
 use crate::view::View;
 use crate::with_type;
@@ -30,6 +32,8 @@ pub struct Team {
     pub context: Context,
     /// `None` once closed.
     team: Mutex<Option<symcoll::Team>>,
+    /// The same ranks' GPUs, from the first call that involves one, and where that call ran.
+    gpus: Mutex<Option<(Arc<DeviceTeam>, OnGpu)>>,
 }
 
 #[pyfunction]
@@ -69,7 +73,7 @@ fn duration(seconds: f64) -> PyResult<Duration> {
 
 impl From<symcoll::Team> for Team {
     fn from(team: symcoll::Team) -> Self {
-        Self { context: team.context(), team: Mutex::new(Some(team)) }
+        Self { context: team.context(), team: Mutex::new(Some(team)), gpus: Mutex::default() }
     }
 }
 
@@ -87,6 +91,24 @@ impl Team {
                 "a signal handler cannot use a team that is waiting; it can abort it".into(),
             )),
             Err(_) => call(&mut self.team.lock().unwrap_or_else(PoisonError::into_inner)),
+        })
+    }
+
+    fn gpus(&self) -> Option<(Arc<DeviceTeam>, OnGpu)> {
+        self.gpus.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn with_gpus<R: Send>(
+        &self,
+        py: Python,
+        gpu: OnGpu,
+        call: impl FnOnce(&Arc<DeviceTeam>) -> symcoll::Result<R> + Send,
+    ) -> PyResult<R> {
+        self.with(py, |host| {
+            let team = self.gpus().map_or_else(|| gpu.join(host), |known| Ok(known.0))?;
+            *self.gpus.lock().unwrap_or_else(PoisonError::into_inner) =
+                Some((Arc::clone(&team), gpu));
+            call(&team)
         })
     }
 
@@ -131,6 +153,9 @@ impl Team {
             Ok(checked) => checked,
             Err(error) => return self.refuse(py).and(Err(error)),
         };
+        if let Some(gpu) = views[1].as_ref().and_then(|view| view.gpu) {
+            return self.with_gpus(py, gpu, |team| call.enqueue(team, gpu)).map(|()| None);
+        }
         if blocks {
             return self.with(py, |team| call.run(team)).map(|()| None);
         }
@@ -145,6 +170,10 @@ impl Team {
     fn refuse(&self, py: Python) -> PyResult<()> {
         self.with(py, |team| {
             drop(team.start(|team| Err::<(), _>(team.refuse(Error::Invalid(String::new())))));
+            // The peers' call may have been on their GPUs.
+            if let Some((team, gpu)) = self.gpus() {
+                team.refuse(Error::Invalid(String::new()), &gpu.stream(&team)?);
+            }
             Ok(())
         })
     }
@@ -164,7 +193,7 @@ impl Team {
         rank: Option<usize>,
         tag: u64,
     ) -> PyResult<Request> {
-        let view = View::writable(array)?;
+        let view = View::new(array)?.writable()?;
         let (context, bytes, kind) = (&self.context, view.bytes, view.kind);
         let started = py.detach(
             || with_element!(kind.dtype, T => context.start_recv::<T, _>(bytes, rank, tag)),
@@ -177,6 +206,19 @@ impl Team {
 
     fn allocate(&self, py: Python, bytes: usize) -> PyResult<Memory> {
         Memory::new(self.context.clone(), self.with(py, |team| team.window(bytes))?)
+    }
+
+    fn allocate_on(&self, py: Python, device: [i32; 2], bytes: usize) -> PyResult<DeviceMemory> {
+        let gpu = OnGpu::new(device, 0)?;
+        let owner = self
+            .with_gpus(py, gpu, |team| Ok((team.symmetric(DType::U8, bytes)?, Arc::clone(team))))?;
+        Ok(DeviceMemory { owner: Arc::new(owner), gpu, rank: self.context.rank() })
+    }
+
+    /// Raises what this rank's kernels have run into. With `waits`, it lets the latest call end first.
+    fn check_gpu(&self, py: Python, waits: bool) -> PyResult<()> {
+        let Some((team, gpu)) = self.gpus() else { return Ok(()) };
+        waiting(py, || if waits { team.synchronize(&gpu.stream(&team)?) } else { team.check() })
     }
 
     fn split(&self, py: Python, colour: usize, key: i64) -> PyResult<Self> {
@@ -197,17 +239,24 @@ impl Team {
 
     /// With `settle`, waits for the peers to have made this rank's calls.
     fn close(&self, py: Python, settle: bool) -> PyResult<()> {
-        self.with_slot(py, |team| {
+        let on_gpu = if settle { self.check_gpu(py, true) } else { Ok(()) };
+        let gpus = self.gpus.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let on_host = self.with_slot(py, |team| {
+            drop(gpus);
             team.take().filter(|_| settle).map_or(Ok(()), symcoll::Team::close)
-        })
+        });
+        on_gpu.and(on_host)
     }
 
     fn set_timeout(&self, seconds: f64) -> PyResult<f64> {
-        Ok(self.context.set_timeout(duration(seconds)?).as_secs_f64())
+        let timeout = duration(seconds)?;
+        self.gpus().map(|(team, _)| team.set_timeout(timeout));
+        Ok(self.context.set_timeout(timeout).as_secs_f64())
     }
 
     fn abort(&self, reason: &str) {
         self.context.abort(reason);
+        self.gpus().into_iter().for_each(|(team, _)| team.abort(reason));
     }
 
     fn expect_exit(&self) {

@@ -10,6 +10,7 @@ use symcoll::DType;
 
 use crate::dlpack::{self, Taken};
 use crate::errors::invalid;
+use crate::gpu::OnGpu;
 
 /// An array's element: `lanes` of `dtype`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,6 +86,10 @@ impl Bytes {
         self.address..self.address + self.length
     }
 
+    pub fn overlaps(self, other: Self) -> bool {
+        self.address.max(other.address) < self.addresses().end.min(other.addresses().end)
+    }
+
     pub fn part(self, offset: usize, length: usize) -> Option<Self> {
         (offset.checked_add(length)? <= self.length)
             .then(|| Self { address: self.address + offset, length })
@@ -112,10 +117,11 @@ impl<T: bytemuck::Pod> AsMut<[T]> for Bytes {
     }
 }
 
-/// A contiguous array in the host's memory.
+/// A contiguous array. Only [`View::anywhere`] gives one whose `bytes` the host must not touch.
 pub struct View {
     pub bytes: Bytes,
     pub kind: Kind,
+    pub gpu: Option<OnGpu>,
     is_writable: bool,
     _owner: Owner,
 }
@@ -127,6 +133,14 @@ enum Owner {
 
 impl View {
     pub fn new(array: &Bound<PyAny>) -> PyResult<Self> {
+        let view = Self::anywhere(array)?;
+        view.gpu
+            .is_none()
+            .then_some(view)
+            .ok_or_else(|| invalid("this call takes only arrays on the CPU"))
+    }
+
+    pub fn anywhere(array: &Bound<PyAny>) -> PyResult<Self> {
         let py = array.py();
         let view = if let Some(taken) = Taken::quickly(array)? {
             let view = Self::of_tensor(taken)?;
@@ -161,20 +175,14 @@ impl View {
         Ok(view)
     }
 
-    pub fn writable(array: &Bound<PyAny>) -> PyResult<Self> {
-        Some(Self::new(array)?)
-            .filter(|view| view.is_writable)
-            .ok_or_else(|| invalid("the array is read-only"))
+    pub fn writable(self) -> PyResult<Self> {
+        self.is_writable.then_some(self).ok_or_else(|| invalid("the array is read-only"))
     }
 
     fn of_tensor(taken: Taken) -> PyResult<Self> {
         let dlpack::Tensor { device, code, bits, lanes, .. } = taken.tensor;
-        if device[0] != dlpack::CPU {
-            return Err(invalid(format!(
-                "the array is on DLPack device type {}, not on the CPU",
-                device[0]
-            )));
-        }
+        let gpu =
+            (device[0] != dlpack::CPU).then(|| OnGpu::new(device, taken.stream)).transpose()?;
         let bytes = (usize::from(bits) * usize::from(lanes)).div_ceil(8);
         let kind = Kind::new(if lanes == 1 { code } else { u8::MAX }, bytes);
         let count = taken.contiguous_count().ok_or_else(scattered)?;
@@ -182,6 +190,7 @@ impl View {
         Ok(Self {
             bytes,
             kind,
+            gpu,
             is_writable: taken.is_writable,
             _owner: Owner::Object { _held: taken.owner.unbind() },
         })
@@ -211,7 +220,7 @@ impl View {
         let bytes =
             Bytes { address: buffer.buf_ptr().expose_provenance(), length: buffer.len_bytes() };
         let (kind, is_writable) = (Kind::new(code, buffer.item_size()), !buffer.readonly());
-        Ok(Self { bytes, kind, is_writable, _owner: Owner::Buffer { _held: buffer } })
+        Ok(Self { bytes, kind, gpu: None, is_writable, _owner: Owner::Buffer { _held: buffer } })
     }
 
     pub fn count(&self) -> usize {
@@ -238,6 +247,9 @@ impl View {
                 self.kind, other.kind
             ))
         };
+        if self.gpu != other.gpu {
+            return Err(invalid("the arrays are on different devices"));
+        }
         (self.kind == other.kind).then_some(()).ok_or_else(error)
     }
 }

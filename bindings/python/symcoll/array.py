@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,8 @@ _ELEMENTS = {
     "float8_e5m2": (12, 8),
 }
 _BUILT_IN = {"int": "int64", "float": "float64", "complex": "complex128"}
-_CPU = (1, 0)
+CPU = (1, 0)
+_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
 
 
 def layout(shape: int | Sequence[int], dtype: object) -> tuple[tuple[int, ...], str, int]:
@@ -39,6 +41,17 @@ def layout(shape: int | Sequence[int], dtype: object) -> tuple[tuple[int, ...], 
     return lengths, name, size
 
 
+def dlpack_device(device: object) -> tuple[int, int]:
+    """The DLPack type and ordinal of "cpu", "cuda:N", "hip:N" or a torch.device."""
+    kind, _, ordinal = str(device).strip().lower().partition(":")
+    if kind not in _DEVICE_TYPES or not (ordinal.isdecimal() or (kind, ordinal) == ("cpu", "")):
+        raise ValueError(f'device must be "cpu", "cuda:N" or "hip:N", not {device!r}')
+    # torch calls AMD's GPUs "cuda" too.
+    if kind == "cuda" and "torch" in sys.modules and sys.modules["torch"].version.hip:
+        kind = "hip"
+    return CPU if kind == "cpu" else (_DEVICE_TYPES[kind], int(ordinal))
+
+
 class SymmetricArray:
     """An array that every member of a team has a copy of, from `Team.zeros`.
 
@@ -46,7 +59,14 @@ class SymmetricArray:
     wherever the array does and keeps its memory alive. Passing a view is the quicker way to call.
     """
 
-    def __init__(self, memory: _native.Memory, shape: tuple[int, ...], dtype: str) -> None:
+    def __init__(
+        self,
+        memory: _native.Memory | _native.DeviceMemory,
+        shape: tuple[int, ...],
+        dtype: str,
+        device: tuple[int, int],
+    ) -> None:
+        self._device = device
         self._memory = memory
         self.shape = shape
         self.dtype = dtype
@@ -55,6 +75,8 @@ class SymmetricArray:
         """A NumPy array on the same memory."""
         import numpy
 
+        if not isinstance(self._memory, _native.Memory):
+            raise TypeError("NumPy cannot view an array on a GPU")
         return numpy.frombuffer(memoryview(self._memory), self.dtype).reshape(self.shape)
 
     def torch(self) -> "torch.Tensor":
@@ -65,7 +87,7 @@ class SymmetricArray:
 
     def peer(self, rank: int) -> "SymmetricArray":
         """The copy of `rank`, to read or write directly. The ordering is the caller's to ensure."""
-        return SymmetricArray(self._memory.peer(rank), self.shape, self.dtype)
+        return SymmetricArray(self._memory.peer(rank), self.shape, self.dtype, self._device)
 
     def __dlpack__(
         self,
@@ -75,13 +97,13 @@ class SymmetricArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if copy or dl_device not in (None, _CPU):
-            raise BufferError("a symmetric array is lent only as it is, on the CPU")
+        if copy or dl_device not in (None, self._device):
+            raise BufferError("a symmetric array is lent only as it is, where it is")
         versioned = max_version is not None and max_version >= (1, 0)
         return self._memory.lend(_ELEMENTS[self.dtype], self.shape, versioned)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU
+        return self._device
 
     def __repr__(self) -> str:
         return f"SymmetricArray(shape={self.shape}, dtype={self.dtype})"

@@ -3,6 +3,8 @@
 Remote arrays and signals are views of `Team.zeros`, and a `target_pe` is a rank of the team that
 allocated them. Offsets and sizes count elements, and may be ints or one-element tensors.
 
+On GPU tensors they run on the current stream, and tensor offsets are read there.
+
 Under torch.compile these are the custom ops `torch.ops.symcoll.*`, and keep their order.
 """
 
@@ -43,6 +45,25 @@ def _decode(name: str, code: Number, choices: Sequence[_Choice]) -> _Choice:
     return choices[index]
 
 
+def _on_gpu(array: Array) -> bool:
+    return getattr(array, "is_cuda", False)
+
+
+def _late(value: Number) -> Number:
+    """A number for a kernel: a tensor that is on the GPU stays there."""
+    return value if _on_gpu(value) else _integer(value)
+
+
+def _gpu_data(
+    target: Array, target_offset: Number, src: Array, src_offset: Number, size: Number
+) -> object:
+    return (target, _late(target_offset)), (src, _late(src_offset)), _late(size)
+
+
+def _gpu_signal(signal: Array, offset: Number, value: Number, code: Number) -> object:
+    return (signal, _late(offset)), _late(value), _decode("signal_op", code, _SIGNAL_OPS) == "add"
+
+
 def _traced() -> Any:
     """The module of custom ops while torch.compile is tracing, and otherwise None."""
     if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
@@ -64,6 +85,10 @@ def put_mem(
     if traced := _traced():
         traced.call("put_mem", target, target_offset, src, src_offset, size, target_pe)
         return
+    if _on_gpu(target):
+        data = _gpu_data(target, target_offset, src, src_offset, size)
+        _native.gpu_put(data, None, _count("target_pe", target_pe))
+        return
     remote, local = (
         (target, _count("target_offset", target_offset)),
         (src, _count("src_offset", src_offset)),
@@ -84,12 +109,16 @@ def get_mem(
 ) -> None:
     """Copies `size` elements of the `src` of `target_pe` to `target`.
 
-    On the CPU the copy is complete on return, whatever `non_blocking` is.
+    Whatever `non_blocking` is, the copy is complete on return, or in the order of a GPU's stream.
     """
     if traced := _traced():
         traced.call(
             "get_mem", target, target_offset, src, src_offset, size, target_pe, non_blocking
         )
+        return
+    if _on_gpu(src):
+        data = _gpu_data(target, target_offset, src, src_offset, size)
+        _native.gpu_get(data, _count("target_pe", target_pe))
         return
     local, remote = (
         (target, _count("target_offset", target_offset)),
@@ -116,6 +145,10 @@ def signal_op(
     if traced := _traced():
         traced.call("signal_op", signal, signal_offset, signal_value, signal_op, target_pe)
         return
+    if _on_gpu(signal):
+        flag = _gpu_signal(signal, signal_offset, signal_value, signal_op)
+        _native.gpu_put(None, flag, _count("target_pe", target_pe))
+        return
     _signal(signal, signal_offset, signal_value, signal_op, _count("target_pe", target_pe))
 
 
@@ -138,6 +171,9 @@ def put_mem_signal(
     )
     if traced := _traced():
         traced.call("put_mem_signal", *data, *flag, target_pe)
+        return
+    if _on_gpu(target):
+        _native.gpu_put(_gpu_data(*data), _gpu_signal(*flag), _count("target_pe", target_pe))
         return
     # A bad signal must be refused before anything is written.
     _signal(*flag, None)
@@ -163,6 +199,9 @@ def signal_wait_until(
         )
         return
     comparison = _decode("compare_op", compare_op, _COMPARISONS)
+    if _on_gpu(signal):
+        _native.gpu_wait_until((signal, _late(signal_offset)), comparison, _late(compare_value))
+        return
     _native.wait_until(
         signal, _count("signal_offset", signal_offset), comparison, _integer(compare_value)
     )

@@ -15,20 +15,20 @@ class Receipt(NamedTuple):
 class Request:
     """A call that goes on while the caller computes. Leave its arrays alone until it is done.
 
-    It keeps them alive, even if it is dropped.
+    It keeps them alive, even if it is dropped. A call on a GPU is done once it is on its stream.
     """
 
-    def __init__(self, native: _native.Request) -> None:
+    def __init__(self, native: _native.Request | None) -> None:
         self._native = native
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
-        return self._native.done()
+        return self._native is None or self._native.done()
 
     def wait(self, timeout: float | None = None) -> Receipt | None:
         """Waits for the call. A receive gives its receipt.
 
         After `timeout` seconds this raises TimeoutError, and the call goes on.
         """
-        receipt = self._native.wait(timeout)
+        receipt = None if self._native is None else self._native.wait(timeout)
         return None if receipt is None else Receipt(*receipt)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from symcoll import _native
-from symcoll.array import SymmetricArray, layout
+from symcoll.array import CPU, SymmetricArray, dlpack_device, layout
 from symcoll.collectives import Array, Collectives
 from symcoll.one_sided import OneSided
 from symcoll.request import Receipt, Request
@@ -48,17 +48,23 @@ class Team(Collectives[None], OneSided):
         self.start = Started(native)
         _teams.add(self)
 
-    def zeros(self, shape: int | Sequence[int], dtype: object = "float32") -> SymmetricArray:
+    def zeros(
+        self, shape: int | Sequence[int], dtype: object = "float32", device: object = "cpu"
+    ) -> SymmetricArray:
         """Allocates a symmetric array on every member. This is a collective call.
 
         Large collectives use it with no staging, and one-sided calls can reach it.
         """
         try:
             lengths, name, size = layout(shape, dtype)
+            place = dlpack_device(device)
         except (TypeError, ValueError):
             self._native.refuse()
             raise
-        return SymmetricArray(self._native.allocate(size), lengths, name)
+        memory = (
+            self._native.allocate(size) if place == CPU else self._native.allocate_on(place, size)
+        )
+        return SymmetricArray(memory, lengths, name, place)
 
     def send(self, data: Array, rank: int, *, tag: int = 0) -> None:
         """Sends `data` to `rank`. Messages between two ranks with one tag arrive in order."""
@@ -67,6 +73,10 @@ class Team(Collectives[None], OneSided):
     def recv(self, out: Array, rank: int | None = None, *, tag: int = 0) -> Receipt:
         """Receives a message of the type of `out`, and no longer, from `rank` or from anyone."""
         return cast(Receipt, self.start.recv(out, rank, tag=tag).wait())
+
+    def synchronize(self) -> None:
+        """Waits for this team's calls on the GPU. Their results can be trusted if this returns."""
+        self._native.check_gpu(True)
 
     def split(self, colour: int, key: int = 0) -> "Team":
         """Splits into one team for each `colour`, ordered by `key` and then by rank."""

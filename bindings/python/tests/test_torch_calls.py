@@ -201,7 +201,11 @@ def test_moves_of_every_type_and_layout(tmp_path):
 def test_the_life_cycle(tmp_path):
     descriptors = []
     for attempt, backend in enumerate(["symcoll", "cpu:symcoll", "SYMCOLL", "gloo"]):
-        rank = start(tmp_path, backend, device_id=torch.device("cpu", 0) if attempt == 1 and HAS_DISPATCHER else None)
+        rank = start(
+            tmp_path,
+            backend,
+            device_id=torch.device("cpu", 0) if attempt == 1 and HAS_DISPATCHER else None,
+        )
         pair = dist.new_group([0, 2], backend="symcoll")
         for group, total in [(None, 3), (pair, 2 if rank != 1 else 1), (dist.new_group(), 3)]:
             tensor = torch.ones(1)

@@ -176,7 +176,9 @@ impl Arguments {
         match (self.backend, self.mode) {
             (Backend::Cpu, Some(Mode::Graph)) => Err("--mode graph needs a GPU backend".into()),
             (Backend::Cpu, mode) => Ok(mode.unwrap_or_default()),
-            (_, Some(Mode::Fresh | Mode::Step)) => Err("a GPU backend has --mode graph and --mode loop".into()),
+            (_, Some(Mode::Fresh | Mode::Step)) => {
+                Err("a GPU backend has --mode graph and --mode loop".into())
+            }
             (_, mode) => Ok(mode.unwrap_or(Mode::Graph)),
         }
     }

@@ -40,9 +40,13 @@ impl Workspace {
                 &mut buffer[gap..]
             });
             let geometry = Geometry::new(case, in_place, world.rank(), world.size());
-            let (output, toucher) = ((!geometry.is_one_buffer).then_some(output), Toucher::new(case.dtype, world.rank()));
+            let (output, toucher) = (
+                (!geometry.is_one_buffer).then_some(output),
+                Toucher::new(case.dtype, world.rank()),
+            );
             let mut trial = Trial { world, geometry, input, output, toucher };
-            let time_us = timing::measure(world, arguments, arguments.mode.unwrap_or_default(), &mut trial)?;
+            let time_us =
+                timing::measure(world, arguments, arguments.mode.unwrap_or_default(), &mut trial)?;
             let wrong = timing::verify(world, arguments, |turn| trial.count_wrong(turn + 1))?;
             Ok(Measurement { in_place, bytes: trial.geometry.whole, time_us, wrong })
         };
@@ -90,11 +94,15 @@ impl Workload for Trial<'_> {
     fn call(&mut self) -> Result<()> {
         let shape = self.geometry.shape();
         let buffers = match &mut self.output {
-            Some(output) => Buffers::Apart(&self.input[shape.input.clone()], &mut output[shape.output.clone()]),
+            Some(output) => {
+                Buffers::Apart(&self.input[shape.input.clone()], &mut output[shape.output.clone()])
+            }
             None => Buffers::InPlace(&mut self.input[..shape.both]),
         };
         match self.geometry.collective() {
-            Some(collective) => self.world.collective(collective, self.geometry.case.dtype, buffers),
+            Some(collective) => {
+                self.world.collective(collective, self.geometry.case.dtype, buffers)
+            }
             None => shift(self.world, buffers),
         }
     }

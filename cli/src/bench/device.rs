@@ -35,16 +35,28 @@ impl Workspace {
         Ok(Self { stream: team.stream()?, buffers, arrived, team })
     }
 
-    pub fn measure(&self, world: &Team, arguments: &Arguments, case: Case) -> Result<Vec<Measurement>> {
+    pub fn measure(
+        &self,
+        world: &Team,
+        arguments: &Arguments,
+        case: Case,
+    ) -> Result<Vec<Measurement>> {
         let is_primitive = matches!(case.operation, Operation::PutSignal | Operation::Barrier);
         let measure = |&in_place: &bool| {
             // A put_signal moves what a sendrecv would.
-            let moved = Case { operation: if is_primitive { Operation::Sendrecv } else { case.operation }, ..case };
+            let moved = Case {
+                operation: if is_primitive { Operation::Sendrecv } else { case.operation },
+                ..case
+            };
             let mut geometry = Geometry::new(moved, in_place, world.rank(), world.size());
             let mut graphs = Vec::new();
-            let sample = |calls| self.sample(world, arguments.mode, (case, &mut geometry), calls, &mut graphs);
+            let sample = |calls| {
+                self.sample(world, arguments.mode, (case, &mut geometry), calls, &mut graphs)
+            };
             let time_us = timing::summarise(world, arguments, sample)?;
-            let wrong = timing::verify(world, arguments, |turn| self.count_wrong(world, case, &mut geometry, turn + 1))?;
+            let wrong = timing::verify(world, arguments, |turn| {
+                self.count_wrong(world, case, &mut geometry, turn + 1)
+            })?;
             Ok(Measurement { in_place, bytes: geometry.whole, time_us, wrong })
         };
         (if is_primitive { &[false] } else { Geometry::forms(case) }).iter().map(measure).collect()
@@ -81,7 +93,9 @@ impl Workspace {
         };
         match (geometry.collective(), output) {
             (Some(collective), _) => team.collective(collective, input, output, stream),
-            (None, Some(output)) if case.operation == Operation::PutSignal => self.pass_on(input, output),
+            (None, Some(output)) if case.operation == Operation::PutSignal => {
+                self.pass_on(input, output)
+            }
             _ => team.barrier(stream),
         }
     }
@@ -90,13 +104,25 @@ impl Workspace {
     fn pass_on(&self, input: DeviceSlice, output: DeviceSlice) -> Result<()> {
         let (Self { team, stream, .. }, arrived) = (self, self.arrived.all().at(0));
         let data = (output.at(0), input.at(0), input.count() as u64);
-        team.put_signal(data, (arrived, Signal::Add(1.into())), (team.rank() + 1) % team.size(), stream)?;
+        team.put_signal(
+            data,
+            (arrived, Signal::Add(1.into())),
+            (team.rank() + 1) % team.size(),
+            stream,
+        )?;
         team.wait_until(arrived, Cmp::Gt, 0, None, stream)?;
         team.signal_op(arrived, Signal::Add((-1).into()), team.rank(), stream)
     }
 
-    fn count_wrong(&self, world: &Team, case: Case, geometry: &mut Geometry, turn: usize) -> Result<usize> {
-        let mut bytes = bytemuck::try_zeroed_vec(geometry.whole).map_err(|()| Error::Exhausted("no memory to verify in".into()))?;
+    fn count_wrong(
+        &self,
+        world: &Team,
+        case: Case,
+        geometry: &mut Geometry,
+        turn: usize,
+    ) -> Result<usize> {
+        let mut bytes = bytemuck::try_zeroed_vec(geometry.whole)
+            .map_err(|()| Error::Exhausted("no memory to verify in".into()))?;
         self.team.upload(self.buffers[1].all(), &bytes, &self.stream)?;
         geometry.begin(turn);
         geometry.write_input(&mut bytes);

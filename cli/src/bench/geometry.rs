@@ -38,11 +38,15 @@ impl Geometry {
     }
 
     pub fn new(case: Case, in_place: bool, rank: usize, size: usize) -> Self {
-        let is_split = matches!(case.operation, Alltoall | Alltoallv | Allgather | ReduceScatter | Gather | Scatter);
+        let is_split = matches!(
+            case.operation,
+            Alltoall | Alltoallv | Allgather | ReduceScatter | Gather | Scatter
+        );
         let (blocks, element) = (if is_split { size } else { 1 }, case.dtype.size());
         let block = case.bytes / element / blocks * element;
         let whole = block * blocks;
-        let counts = Vec::from_iter((0..size).map(|peer| uneven(block / element, size, rank, peer)));
+        let counts =
+            Vec::from_iter((0..size).map(|peer| uneven(block / element, size, rank, peer)));
 
         let own = if in_place { rank * block..(rank + 1) * block } else { 0..block };
         let shape = |root: usize| {
@@ -55,7 +59,8 @@ impl Geometry {
             };
             Shape { both: input.end.max(output.end), input, output }
         };
-        let (shapes, is_one_buffer) = ((0..size).map(shape).collect(), in_place || case.operation == Broadcast);
+        let (shapes, is_one_buffer) =
+            ((0..size).map(shape).collect(), in_place || case.operation == Broadcast);
         Self { case, is_one_buffer, whole, rank, block, counts, shapes, root: 0 }
     }
 
@@ -98,12 +103,15 @@ impl Geometry {
     pub fn count_wrong(&self, buffer: &[u8]) -> usize {
         let Case { operation, dtype, op, .. } = self.case;
         let (&Self { rank, root, block, .. }, size) = (self, self.shapes.len());
-        let wrong = |bytes: &[u8], ranks, offset| Pattern::result(dtype, op, ranks).count_wrong(bytes, offset);
+        let wrong = |bytes: &[u8], ranks, offset| {
+            Pattern::result(dtype, op, ranks).count_wrong(bytes, offset)
+        };
         let pair = |from, to| match operation {
             Alltoallv => uneven(block / dtype.size(), size, from, to) * dtype.size(),
             _ => block,
         };
-        let (mut result, previous) = (&buffer[self.shape().output.clone()], (rank + size - 1) % size);
+        let (mut result, previous) =
+            (&buffer[self.shape().output.clone()], (rank + size - 1) % size);
         match operation {
             Allreduce | Reduce => wrong(result, 0..size, 0),
             Scan => wrong(result, 0..rank + 1, 0),
@@ -114,8 +122,13 @@ impl Geometry {
             _ => (0..size)
                 .map(|from| {
                     let is_dealt = matches!(operation, Alltoall | Alltoallv);
-                    let offset = if is_dealt { (0..rank).map(|to| pair(from, to)).sum() } else { 0 };
-                    wrong(result.split_off(..pair(from, rank)).unwrap_or_default(), from..from + 1, offset)
+                    let offset =
+                        if is_dealt { (0..rank).map(|to| pair(from, to)).sum() } else { 0 };
+                    wrong(
+                        result.split_off(..pair(from, rank)).unwrap_or_default(),
+                        from..from + 1,
+                        offset,
+                    )
                 })
                 .sum(),
         }

@@ -53,10 +53,20 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Outcome {
     let ranks = arguments.ranks.unwrap_or(2);
     check_root(arguments, ranks)?;
     match arguments.backend.device() {
-        None => run::main(&run::Arguments { ranks, no_bind: false, keep_going: false, command: command.to_vec() }),
-        Some(_) if std::env::var_os(CONNECTIONS).is_none() => Err(Command::new(&command[0]).args(&command[1..]).env(CONNECTIONS, "32").exec().into()),
+        None => run::main(&run::Arguments {
+            ranks,
+            no_bind: false,
+            keep_going: false,
+            command: command.to_vec(),
+        }),
+        Some(_) if std::env::var_os(CONNECTIONS).is_none() => {
+            Err(Command::new(&command[0]).args(&command[1..]).env(CONNECTIONS, "32").exec().into())
+        }
         // Processes that share a GPU take turns on it. Threads do not.
-        Some(_) => Ok(symcoll::run_threads(ranks, settings, |world| Ok(rank(world)))?.into_iter().collect::<Result<(), _>>().map(|()| 0)?),
+        Some(_) => Ok(symcoll::run_threads(ranks, settings, |world| Ok(rank(world)))?
+            .into_iter()
+            .collect::<Result<(), _>>()
+            .map(|()| 0)?),
     }
 }
 
@@ -69,8 +79,8 @@ fn cases(arguments: &Arguments) -> Result<Vec<Case>, String> {
     let mut cases = Vec::new();
     for &operation in &arguments.op {
         if arguments.backend.device().is_some() && !device::supports(operation) {
-return Err(format!("--backend {} cannot time {operation}", arguments.backend));
-}
+            return Err(format!("--backend {} cannot time {operation}", arguments.backend));
+        }
         let sizes = match operation {
             Operation::Barrier => vec![0],
             Operation::FetchAdd => vec![8],
@@ -87,28 +97,37 @@ return Err(format!("--backend {} cannot time {operation}", arguments.backend));
 /// Measures and prints every case, and returns how many elements were wrong.
 fn sweep(
     world: &Team,
-    arguments: &Arguments, mode: Mode, cases: &[Case],
+    arguments: &Arguments,
+    mode: Mode,
+    cases: &[Case],
 ) -> Result<u64, Box<dyn std::error::Error>> {
     let most = |is_primitive: bool| {
         let sized =
             cases.iter().filter(|case| primitive::is_primitive(case.operation) == is_primitive);
         sized.map(|case| case.bytes).max().unwrap_or(0)
     };
-    let mut measure: Box<dyn FnMut(Case) -> symcoll::Result<Vec<Measurement>>> = match arguments.backend.device() {
-        Some(backend) => {
-            let device = device::Workspace::new(world, backend, arguments.memory, most(false).max(most(true)))?;
-            Box::new(move |case| device.measure(world, arguments, case))
-        }
-        None => {
-            let mut buffers = collective::Workspace::new(world, arguments.memory, most(false))?;
-            let mut windows = primitive::Workspace::new(world, most(true))?;
-            Box::new(move |case| match primitive::is_primitive(case.operation) {
-                true => Ok(vec![windows.measure(world, arguments, case)?]),
-                false => buffers.measure(world, arguments, case),
-            })
-        }
-    };
-    let mut report = (world.rank() == 0).then(|| Report::start(arguments, mode, world.size())).transpose()?;
+    let mut measure: Box<dyn FnMut(Case) -> symcoll::Result<Vec<Measurement>>> =
+        match arguments.backend.device() {
+            Some(backend) => {
+                let device = device::Workspace::new(
+                    world,
+                    backend,
+                    arguments.memory,
+                    most(false).max(most(true)),
+                )?;
+                Box::new(move |case| device.measure(world, arguments, case))
+            }
+            None => {
+                let mut buffers = collective::Workspace::new(world, arguments.memory, most(false))?;
+                let mut windows = primitive::Workspace::new(world, most(true))?;
+                Box::new(move |case| match primitive::is_primitive(case.operation) {
+                    true => Ok(vec![windows.measure(world, arguments, case)?]),
+                    false => buffers.measure(world, arguments, case),
+                })
+            }
+        };
+    let mut report =
+        (world.rank() == 0).then(|| Report::start(arguments, mode, world.size())).transpose()?;
     let mut wrong = 0;
     for &case in cases {
         let forms = measure(case)?;

@@ -35,7 +35,11 @@ pub fn measure(
 }
 
 /// Microseconds for one call, given a way to take the mean of some calls.
-pub fn summarise(world: &Team, arguments: &Arguments, mut sample: impl FnMut(usize) -> Result<f64>) -> Result<f64> {
+pub fn summarise(
+    world: &Team,
+    arguments: &Arguments,
+    mut sample: impl FnMut(usize) -> Result<f64>,
+) -> Result<f64> {
     let ranks = world.size();
     sample(arguments.warmup_iters.map_or(ranks, |calls| calls as usize))?;
     if let Some(calls) = arguments.iters {

@@ -61,7 +61,10 @@ impl Scenario {
 
     /// Elements in the block that `from` sends to `to`.
     fn block(&self, from: usize, to: usize) -> usize {
-        let thirds = |seed: usize| match self.is_ragged { true => self.count * (2 - seed % 3) / 2, false => self.count.saturating_sub(seed % 3) };
+        let thirds = |seed: usize| match self.is_ragged {
+            true => self.count * (2 - seed % 3) / 2,
+            false => self.count.saturating_sub(seed % 3),
+        };
         match self.kind {
             CallKind::Alltoallv if self.in_place => thirds(from + to),
             CallKind::Alltoallv => thirds(2 * from + to),

@@ -74,13 +74,16 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
     let memory = if algorithm == Algorithm::Direct { Memory::Symmetric } else { Memory::Private };
     let mut scenario = Scenario {
         kind,
-        count: 0, is_ragged: true, root: size / 2,
+        count: 0,
+        is_ragged: true,
+        root: size / 2,
         in_place: false,
         memory,
         algorithm: Some(algorithm),
     };
     let [_, tile, piece] = scenario.table(size).thresholds();
-    let unit = Plan { direct: false, two_shot: algorithm == Algorithm::TwoShot, tile, piece }.single_tile(kind, size);
+    let unit = Plan { direct: false, two_shot: algorithm == Algorithm::TwoShot, tile, piece }
+        .single_tile(kind, size);
     let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };
     scenario.count = (whole_tiles * unit + unit / 2) / DTYPE.size() + 1;
     scenario
@@ -101,7 +104,7 @@ fn mixed(size: usize) -> Vec<Vec<Scenario>> {
             count: main.count >> [0, 2, 3, 12][random.usize(..4)],
             root: random.usize(..size),
             in_place: random.bool(),
-is_ragged: random.bool(),
+            is_ragged: random.bool(),
             memory: [Memory::Symmetric, Memory::Private, Memory::Mixed][random.usize(..3)],
             algorithm: Some(algorithm).filter(|_| random.bool()),
         }

@@ -34,7 +34,7 @@ fn every_wait_of_every_algorithm_is_needed() {
         let before = main_scenario(CallKind::Allgather, Algorithm::OneShot, SIZE);
         let before = Scenario { count: before.count / 6, ..before };
         // A wait for an empty block guards only the signature.
-let calls = [before, Scenario { is_ragged: false, ..main_scenario(kind, algorithm, SIZE) }];
+        let calls = [before, Scenario { is_ragged: false, ..main_scenario(kind, algorithm, SIZE) }];
         let mut scripts = Script::record(SIZE, &calls).unwrap();
         // A rank that tries to go direct posts before it fills, so no wait may count on a post
         // to bring a packet with it.

@@ -2,7 +2,6 @@
 //!
 //! Put it on the library path as `libamdhip64.so.7` and `libhiprtc.so.7`. Where HIP's flags and
 //! constants differ from CUDA's, it insists on HIP's and translates them.
-#![expect(non_snake_case, reason = "these are HIP's names")]
 
 use std::cell::Cell;
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
@@ -19,7 +18,8 @@ const INVALID_VALUE: c_int = 1;
 const NOT_FOUND: c_int = 500;
 
 static LIBRARIES: LazyLock<Vec<Library>> = LazyLock::new(|| {
-    let names = ["libcuda.so.1", "libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"];
+    let names =
+        ["libcuda.so.1", "libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"];
     // SAFETY: NVIDIA's libraries do nothing unsound as they load.
     names.into_iter().filter_map(|name| unsafe { Library::new(name) }.ok()).collect()
 });

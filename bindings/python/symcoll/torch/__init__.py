@@ -19,7 +19,7 @@ __all__ = ["register", "team", "zeros"]
 def register() -> None:
     """Makes the backend known to torch. Importing this module does so."""
     if NAME.upper() not in dist.Backend._plugins:
-        dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def team(group: dist.ProcessGroup | None = None) -> Team:
@@ -30,10 +30,11 @@ def team(group: dist.ProcessGroup | None = None) -> Team:
 def zeros(
     shape: int | Sequence[int],
     dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
     group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
     """A tensor in symmetric memory, which collectives use with no staging. All ranks call this."""
-    return team(group).zeros(shape, dtype).torch()
+    return team(group).zeros(shape, dtype, torch.empty(0, device=device).device).torch()
 
 
 register()

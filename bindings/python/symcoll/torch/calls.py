@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 
 from symcoll import Team
 from symcoll.torch.staging import Staging, assign, counts
-from symcoll.torch.work import Completer, Work
+from symcoll.torch.work import Completer, StreamWork, Work
 
 Tensors = list[torch.Tensor]
 
@@ -55,6 +55,8 @@ class Calls:
             self._unfinished.append(work)
         elif staging.finishers:
             work.wait()
+        if outputs and outputs[0].is_cuda:
+            return StreamWork(outputs, self._native, outputs[0].device)
         return work
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, op: Any = None) -> Work:
@@ -218,6 +220,7 @@ class Calls:
             self.monitored_barrier(timeout)
             return Work([])
         with self._stage(opts) as staging:
+            self.team.synchronize()
             staging.issue("barrier")
             staging.finishers.extend(work.wait for work in list(self._unfinished))
         return self._work(staging, [])
@@ -232,12 +235,12 @@ class Calls:
             self.team.set_timeout(usual)
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
-        data = Staging(self._native, False).read(_one(tensors))
+        data = Staging(self._native, False).read(_one(tensors)).cpu()
         return Work(tensors, [self._native.send(data, rank, tag % 2**32)], (), self._completer)
 
     def recv(self, tensors: Tensors, rank: int | None, tag: int) -> Work:
         staging = Staging(self._native, False)
-        request = self._native.recv(staging.write(_one(tensors)), rank, tag % 2**32)
+        request = self._native.recv(staging.write(_one(tensors), on_host=True), rank, tag % 2**32)
         return Work(tensors, [request], staging.finishers, self._completer)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:

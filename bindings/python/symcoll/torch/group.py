@@ -53,10 +53,10 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [_CPU]
+        return [_CPU, *[torch.device("cuda")] * torch.cuda.is_available()]
 
     def _get_backend(self, device: torch.device) -> Any:
-        if device.type != "cpu":
+        if torch.device(device.type) not in self._device_types:
             raise RuntimeError(f"No backend type associated with device type {device.type}")
         return self
 
@@ -68,7 +68,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
 
 
 class DeviceBackend(Calls, Backend):
-    """The CPU's part of a group, which can have other backends for other devices."""
+    """Part of a group, which can have other backends for other devices."""
 
     def __init__(self, team: symcoll.Team, timeout: datetime.timedelta) -> None:
         Backend.__init__(self, team.rank, team.size)
@@ -120,10 +120,10 @@ def _keep(backend: DeviceBackend) -> DeviceBackend:
 
 
 def team_of(group: dist.ProcessGroup) -> symcoll.Team:
-    backend = group._get_backend(_CPU)
+    backend = group._get_backend(min(group._device_types, key=lambda device: device != _CPU))
     backend = getattr(backend, "wrapped_pg", backend)
     if not isinstance(backend, Calls):
-        raise ValueError(f"the group's CPU backend is {backend.name()}, not {NAME}")
+        raise ValueError(f"the group's backend is {backend.name()}, not {NAME}")
     return backend.team
 
 

@@ -84,11 +84,14 @@ class Staging:
         dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(dense)
 
-    def write(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def write(
+        self, tensor: torch.Tensor, dtype: torch.dtype | None = None, on_host: bool = False
+    ) -> torch.Tensor:
         """Somewhere to put the new values of `tensor`."""
-        if is_plain(tensor) and dtype in (None, tensor.dtype):
+        if is_plain(tensor) and dtype in (None, tensor.dtype) and not (on_host and tensor.is_cuda):
             return tensor
-        staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device)
+        device = "cpu" if on_host else tensor.device
+        staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device)
         self.finishers.append(lambda: assign(tensor, staged))
         return staged
 

@@ -31,6 +31,7 @@ class Work(TorchWork):
         self._completer = completer
         self._finishing = threading.Lock()
         self._source = -1
+        self._devices: list[torch.device] = []
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
@@ -77,7 +78,7 @@ class Work(TorchWork):
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         if self._future is None:
-            inner: torch.futures.Future[None] = torch.futures.Future()
+            inner: torch.futures.Future[None] = torch.futures.Future(devices=[*self._devices])
             # `set_exception` would reach C++ as a value. An exception in a callback is an error.
             self._future = inner.then(lambda _: self.result())
             if self._completer is None or self.is_completed():
@@ -85,6 +86,25 @@ class Work(TorchWork):
             else:
                 self._completer.add(self, inner)
         return self._future
+
+
+class StreamWork(Work):
+    """A call that is on a GPU's stream. Waiting makes the current stream follow that one."""
+
+    def __init__(
+        self, outputs: Sequence[torch.Tensor], team: _native.Team, device: torch.device
+    ) -> None:
+        super().__init__(outputs)
+        self._team, self._devices = team, [device]
+        self._enqueued = torch.cuda.current_stream(device).record_event()
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        torch.cuda.current_stream(self._devices[0]).wait_event(self._enqueued)
+        self._team.check_gpu(False)
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self._enqueued.query())
 
 
 class Completer:
