@@ -78,11 +78,13 @@ pub fn dropped_memory_is_reused(gpu: &Gpu) -> Result<()> {
 }
 
 pub fn device_header(gpu: &Gpu) -> Result<()> {
-    let [make_default, every_variant] =
-        gpu.team.compile(include_str!("header.cu"), ["make_default", "every_variant"])?;
-    let (memory, tally) = (gpu.team.symmetric(DType::U8, 8192)?, gpu.stage(0, &[0u64; 2])?);
+    let names = ["make_default", "every_transfer", "every_wait", "every_atomic"];
+    let [make_default, kernels @ ..] = gpu.team.compile(include_str!("header.cu"), names)?;
+    let (memory, tally) = (gpu.team.symmetric(DType::U8, 3 * 8192)?, gpu.stage(0, &[0u64; 2])?);
     launch(gpu, &make_default, (1, 1), &[])?;
-    launch(gpu, &every_variant, (1, 160), &[memory.all().address(), tally.address()])?;
+    for (kernel, start) in kernels.iter().zip((0..).step_by(8192)) {
+        launch(gpu, kernel, (1, 160), &[memory.all().address() + start, tally.address()])?;
+    }
     // Transfers, waits and atomics: the variants, times the checks in each.
     assert_eq!(gpu.read::<u64>(tally)?, [(15 * 3 + 3) * 8 + 11 * 8 + 6 * (5 * 5 * 3 + 1), 0]);
     gpu.world.barrier()

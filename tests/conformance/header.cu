@@ -149,12 +149,26 @@ struct Test {
 
 extern "C" __global__ void make_default(Context team) { default_context = team; }
 
-extern "C" __global__ void every_variant(Context team, Memory *own, Tally *tally) {
-    Test test{team, own, tally, (team.rank + 1) % team.size, (team.rank + team.size - 1) % team.size, 0, 0};
+// Three kernels, as the compiler's time grows faster than a kernel's size.
+#define KERNEL(name) extern "C" __global__ void name(Context team, Memory *own, Tally *tally)
+#define TEST Test{team, own, tally, (team.rank + 1) % team.size, (team.rank + team.size - 1) % team.size, 0, 0}
+
+KERNEL(every_transfer) {
+    Test test = TEST;
     test.every_transfer<void, char, signed char, u8, short, u16, int, u32, long, unsigned long, long long, u64, Half, float, double>();
     test.transfers<float, Thread>(ByDefault{}), test.transfers<Half, Wavefront>(ByDefault{}), test.transfers<void, WorkGroup>(ByDefault{});
+    test.barrier();
+}
+
+KERNEL(every_wait) {
+    Test test = TEST;
     test.every_wait<signed char, u8, short, u16, int, u32, long long, u64, float, double>();
     test.waits<u64>(ByDefault{});
+    test.barrier();
+}
+
+KERNEL(every_atomic) {
+    Test test = TEST;
     test.every_atomic<int, u32, long long, u64, float, double>();
     test.barrier();
 }

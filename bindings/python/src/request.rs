@@ -33,8 +33,10 @@ impl<R: Send> Pending for Mapped<R> {
     }
 }
 
+type Abandoned = (Box<dyn Pending>, Vec<View>);
+
 /// Requests that were dropped early. Their arrays stay here, not on a native thread, until they end.
-static ABANDONED: Mutex<Vec<(Box<dyn Pending>, Vec<View>)>> = Mutex::new(Vec::new());
+static ABANDONED: Mutex<Vec<Abandoned>> = Mutex::new(Vec::new());
 
 #[pyclass(frozen, module = "symcoll._native")]
 pub struct Request {
