@@ -19,8 +19,12 @@ fn catch(signal: Signal) {
     extern "C" fn note(_: i32) {
         SIGNALLED.store(true, Relaxed);
     }
-    let action = SigAction::new(SigHandler::Handler(note), SaFlags::empty(), SigSet::empty());
-    // SAFETY: the handler only stores to an atomic.
+    handle(signal, SigHandler::Handler(note));
+}
+
+fn handle(signal: Signal, handler: SigHandler) {
+    let action = SigAction::new(handler, SaFlags::empty(), SigSet::empty());
+    // SAFETY: the one handler here only stores to an atomic.
     unsafe { sigaction(signal, &action) }.unwrap();
 }
 
@@ -116,6 +120,8 @@ fn control_c_ends_start_up_and_every_wait() {
         let mut job = launch.start(|| {
             let (mut settings, place) = (Settings::default(), variable("PLACE").unwrap());
             settings.interrupted = || SIGNALLED.load(Relaxed);
+            // A shell starts its background jobs with SIGINT ignored.
+            handle(SIGINT, SigHandler::SigDfl);
             if variable("CAUGHT").unwrap() {
                 catch(SIGINT);
             }

@@ -19,7 +19,7 @@ fn sources() -> [String; 3] {
 }
 
 fn disassemble(code: &[u8]) -> String {
-    let mut objdump = Command::new("llvm-objdump")
+    let mut objdump = Command::new(std::env::var("ROCM_PATH").unwrap() + "/bin/llvm-objdump")
         .args(["-d", "-"])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -49,6 +49,8 @@ impl Workspace {
                 ..case
             };
             let mut geometry = Geometry::new(moved, in_place, world.rank(), world.size());
+            // Streams that share a GPU run side by side only once a first call has ended.
+            self.call(case, &mut geometry, 0)?;
             let mut graphs = Vec::new();
             let sample = |calls| {
                 self.sample(world, arguments.mode, (case, &mut geometry), calls, &mut graphs)
