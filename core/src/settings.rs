@@ -141,8 +141,13 @@ impl Settings {
 
 /// Reads a size such as `4096`, `64M` or `1.5 GiB`. Every unit is a power of 1024.
 pub fn parse_size(text: &str) -> Result<usize, String> {
-    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
-    let size = size.ok().and_then(|size| usize::try_from(size).ok());
+    // The library can overflow as it rounds a number with more digits than a u64 holds.
+    let size = Some(text.trim())
+        .filter(|text| {
+            text.bytes().filter(u8::is_ascii_digit).count() <= u64::MAX.ilog10() as usize
+        })
+        .and_then(|text| parse_size::Config::new().with_binary().parse_size(text).ok())
+        .and_then(|size| usize::try_from(size).ok());
     size.ok_or_else(|| "expected a size such as 4096, 64K, 64M or 1GiB".into())
 }
 

@@ -50,7 +50,7 @@ fn a_malformed_value_names_its_variable() {
             "TIMEOUT",
             &["0", "-1", "soon", "nan", "inf", "1,5", "1e400", "99999999999999999999999s"][..],
         ),
-        ("MEMORY_LIMIT", &["-1", "lots", "64 MM", "1,5G", "1e30", "M"]),
+        ("MEMORY_LIMIT", &["-1", "lots", "64 MM", "1,5G", "1e30", "M", "18446744073709551615.5"]),
         ("THREADS", &["0", "1.5", "99999"]),
         ("ALGORITHM", &["ring"]),
     ];
