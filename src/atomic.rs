@@ -96,6 +96,12 @@ impl<T: Atomic> AtomicRef<'_, T> {
         self.apply("fetch_max", Update::Max(value))
     }
 
+    /// Applies an operation that is known only at run time. A float refuses the bitwise ones.
+    #[inline(always)]
+    pub fn update(&self, update: Update<T>) -> Result<T> {
+        update.check(T::DTYPE).and_then(|()| self.apply("an atomic operation", update))
+    }
+
     #[inline(always)]
     fn apply(&self, call: &'static str, update: Update<T>) -> Result<T> {
         let target = self.context.remote(call, self.slot.window, self.slot.index, 1, self.rank)?;

@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use symcoll_collectives::select::Table;
 use symcoll_core::Halted;
+use symcoll_core::lock;
 use symcoll_cpu::Engine;
 
-use crate::helper::{Helper, lock};
+use crate::helper::Helper;
 use crate::request::Pending;
 use crate::{Cause, Context, Error, Request, Result, Team};
 

@@ -1,8 +1,10 @@
 //! A thread that carries an object's work on while its owner computes.
 
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
+
+use symcoll_core::lock;
 
 use crate::{Error, Result};
 
@@ -30,9 +32,4 @@ impl<T: Send + Sync + 'static> Helper<T> {
         let sent = thread.as_ref().and_then(|thread| thread.send(Arc::clone(owner)).ok());
         sent.ok_or_else(|| Error::Invalid("a buffer panicked on the helper thread".into()))
     }
-}
-
-/// Locks `mutex`, even after a panic: the team has failed by then, and says so itself.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -41,7 +41,7 @@ mod team;
 mod wait_set;
 mod window;
 
-#[cfg(any(feature = "hip", feature = "cuda"))]
+#[cfg(any(feature = "hip", feature = "cuda", feature = "acl"))]
 pub mod device;
 
 pub use atomic::AtomicRef;
@@ -57,7 +57,7 @@ pub use symcoll_core::rendezvous::{Identity, JobId, Launcher};
 pub use symcoll_core::steps::Buffers;
 pub use symcoll_core::{
     Algorithm, Atomic, Bitwise, Cause, Cmp, DType, Element, Error, F8E4M3, F8E5M2, Failure, Op,
-    Operand, Result, Scalar, Scope, Settings, Signal, Simd, bf16, f16, limits,
+    Operand, Result, Scalar, Scope, Settings, Signal, Simd, Update, bf16, f16, limits,
 };
 pub use team::Team;
 pub use wait_set::WaitSet;

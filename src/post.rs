@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use symcoll_collectives::mailbox::{Mailbox, Receipt, Storage, Ticket};
 use symcoll_core::Halted;
+use symcoll_core::lock;
 use symcoll_cpu::{Group, SharedPipes};
 
 use crate::Result;
-use crate::helper::{Helper, lock};
+use crate::helper::Helper;
 
 /// A buffer that a request owns.
 pub(crate) trait Owned: Any + Send {

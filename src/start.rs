@@ -4,10 +4,10 @@ use std::panic::resume_unwind;
 use std::sync::Mutex;
 use std::thread;
 
+use symcoll_core::lock;
 use symcoll_core::rendezvous::Tombstone;
 use symcoll_cpu::Job;
 
-use crate::helper::lock;
 use crate::{Error, Identity, JobId, Launcher, Result, Settings, Team};
 
 /// Meets the other ranks of this job, and returns the team of them all.

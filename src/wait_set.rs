@@ -1,7 +1,6 @@
 //! Waiting for, and testing, this rank's copy of a window.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 
 use symcoll_core::{Condition, OneSided};
 
@@ -187,11 +186,8 @@ impl<T: Scalar> Search<'_, T> {
         Some(Vec::from_iter(self.matches(0))).filter(|positions| !positions.is_empty())
     }
 
-    /// Steps of the golden ratio cover every position, however calls on different sets interleave.
-    /// A plain rotating cursor would let one set's calls starve another's elements.
     fn fair_start(&self) -> usize {
-        let turn = self.window.searches.fetch_add(0x9e37_79b9_7f4a_7c15, Relaxed);
-        ((u128::from(turn) * self.condition.elements.len() as u128) >> 64) as usize
+        self.condition.fair_start(&self.window.searches)
     }
 
     /// Waits for `look`, unless the set is empty.

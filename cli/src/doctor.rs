@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 use std::process::Command;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use symcoll::device::Backend;
+use symcoll::device::{Backend, DeviceTeam, Operation};
 use symcoll::limits::{MAX_ALLOCATION, MAX_RANKS, MAX_TEAMS};
 use symcoll::{Error, Launcher, Settings, Simd};
 use symcoll_cpu::Processor;
@@ -59,9 +59,8 @@ pub fn main(this: &[OsString]) -> Outcome {
     say("settings", if ours.is_empty() { "defaults".into() } else { ours.join(" ") })?;
 
     let mut has_failed = false;
-    for (name, device) in
-        [("cpu", None), ("hip", Some(Backend::Hip)), ("cuda", Some(Backend::Cuda))]
-    {
+    for device in [None].into_iter().chain(Backend::ALL.iter().copied().map(Some)) {
+        let name = &device.map_or("cpu".into(), |device| device.to_string());
         let found = device.map(|device| {
             Ok::<_, Error>(format!("{} x {}, ", device.devices()?, device.device_name(0)?))
         });
@@ -76,9 +75,18 @@ pub fn main(this: &[OsString]) -> Outcome {
             }
             Err(error) => format!("not available: {error}"),
         };
+        let is_working = state.ends_with("passed");
         say(&format!("backend {name}"), state)?;
+        for operation in device.filter(|_| is_working).map_or(Ok(Vec::new()), operations)? {
+            say(if operation.is_native { "  native" } else { "  emulated" }, operation.name)?;
+        }
     }
     Ok(has_failed.into())
+}
+
+fn operations(backend: Backend) -> symcoll::Result<Vec<Operation>> {
+    let alone = |world| Ok(DeviceTeam::new(&world, backend, 0)?.operations());
+    Ok(symcoll::run_threads(1, Settings::default(), alone)?.concat())
 }
 
 /// Runs verified collectives and signals among three new processes.

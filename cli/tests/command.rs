@@ -53,6 +53,20 @@ fn run_names_the_rank_that_fails_and_ends_the_others() {
 }
 
 #[test]
+fn bench_and_doctor_cover_npus() {
+    let rows = rows(&format!(
+        "--backend acl --ranks 3 --op allreduce,alltoall,put_signal -b 64 -e 1M -f 128 {QUICK}"
+    ));
+    assert!(rows.len() == 15 && rows.iter().all(|row| row["wrong"] == 0));
+    fails("ASCEND_HOME_PATH=/nowhere $S bench --backend acl", 1, "cannot load libacl_rt.so");
+    let report = succeeds("$S doctor");
+    assert!(
+        report.contains("backend acl   8 x ") && report.contains("emulated    signal add"),
+        "{report}"
+    );
+}
+
+#[test]
 fn run_tells_the_others_of_a_rank_that_exits_before_joining() {
     for rank in [0, 2] {
         let script = format!("$S run -n 3 -- sh -c '[ $SYMCOLL_RANK = {rank} ] || exec $S bench'");

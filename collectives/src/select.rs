@@ -45,12 +45,18 @@ impl Table {
     pub fn new(platform: Platform, size: usize) -> Self {
         // What a core copies in the time of a meeting, which is longer if it must switch ranks.
         let meeting = platform.first_cache / if platform.crowded { 1 } else { 4 };
-        Self::with_meeting(meeting, platform.forced, size)
+        Self::with_meeting(meeting, tile_capacity(size), platform.forced, size)
     }
 
-    /// The table of `size` ranks that each copy `meeting` bytes in the time that a meeting takes.
-    pub fn with_meeting(meeting: usize, forced: Option<Algorithm>, size: usize) -> Self {
-        let (peers, tile) = ((size - 1).max(1), tile_capacity(size));
+    /// The table of `size` ranks that each copy `meeting` bytes in the time that a meeting takes,
+    /// and stage `tile` bytes in a round.
+    pub fn with_meeting(
+        meeting: usize,
+        tile: usize,
+        forced: Option<Algorithm>,
+        size: usize,
+    ) -> Self {
+        let peers = (size - 1).max(1);
         let piece = tile / peers / LINE * LINE;
         Self { break_even: meeting / peers, forced, tile, piece }
     }

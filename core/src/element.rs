@@ -73,6 +73,35 @@ impl DType {
     }
 }
 
+/// Runs `$body` with `$T` as the Rust type of a [`DType`], or else `$otherwise`.
+#[macro_export]
+macro_rules! with_type {
+    ($dtype:expr, $T:ident in scalars => $body:expr, $otherwise:expr) => {
+        $crate::with_type!($dtype, $T in [I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64, F32 f32, F64 f64] => $body, $otherwise)
+    };
+    ($dtype:expr, $T:ident in atomics => $body:expr, $otherwise:expr) => {
+        $crate::with_type!($dtype, $T in [I32 i32, U32 u32, I64 i64, U64 u64, F32 f32, F64 f64] => $body, $otherwise)
+    };
+    ($dtype:expr, $T:ident in signals => $body:expr, $otherwise:expr) => {
+        $crate::with_type!($dtype, $T in [I32 i32, U32 u32, I64 i64, U64 u64] => $body, $otherwise)
+    };
+    ($dtype:expr, $T:ident in [$($variant:ident $type:ty),*] => $body:expr, $otherwise:expr) => {
+        match $dtype {
+            $($crate::DType::$variant => {
+                type $T = $type;
+                $body
+            })*
+            _ => $otherwise,
+        }
+    };
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::with_type!($dtype, $T in scalars => $body, $crate::with_type!($dtype, $T in [F16 $crate::f16, BF16 $crate::bf16, F8E4M3 $crate::F8E4M3] => $body, {
+            type $T = $crate::F8E5M2;
+            $body
+        }))
+    };
+}
+
 /// A floating-point format narrower than `f32`. The conversions have no branches, so they vectorise.
 #[derive(Clone, Copy)]
 pub struct Minifloat {

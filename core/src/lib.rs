@@ -28,3 +28,8 @@ pub use pipes::{Loan, Pipes};
 pub use scalar::{Atomic, Bitwise, Scalar};
 pub use settings::{Algorithm, Settings, Simd, parse_duration, parse_size};
 pub use signature::{CallKind, Signature};
+
+/// Locks `mutex`, even after a panic: the team has failed by then, and says so itself.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,12 +1,12 @@
 //! The lower layer as a backend provides it.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Atomic, Result, Scalar};
+use crate::{Atomic, DType, Error, Result, Scalar};
 
 /// How a wait or test compares an element (on the left) with its operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub enum Cmp {
     /// `==`
     Eq,
@@ -85,6 +85,15 @@ impl<T: Scalar> Condition<'_, T> {
         rotated.filter(|&position| self.excluded.get(position) != Some(&true))
     }
 
+    /// Where to start a search for any element, given a counter that the searches share.
+    ///
+    /// Steps of the golden ratio cover every position, however calls on different sets interleave.
+    /// A plain rotating cursor would let one set's calls starve another's elements.
+    pub fn fair_start(&self, searches: &AtomicU64) -> usize {
+        let turn = searches.fetch_add(0x9e37_79b9_7f4a_7c15, Ordering::Relaxed);
+        ((u128::from(turn) * self.elements.len() as u128) >> 64) as usize
+    }
+
     /// Whether `value` satisfies the element at `position`.
     #[inline]
     pub fn holds(&self, position: usize, value: T) -> bool {
@@ -141,6 +150,16 @@ pub enum Update<T> {
 }
 
 impl<T> Update<T> {
+    /// Refuses an element that has no such operation.
+    #[inline(always)]
+    pub fn check(&self, dtype: DType) -> Result<()> {
+        let is_bitwise = matches!(self, Self::And(_) | Self::Or(_) | Self::Xor(_));
+        if dtype.size() < 4 || (is_bitwise && !dtype.is_integer()) {
+            return Err(Error::invalid(format_args!("{dtype} has no such atomic operation")));
+        }
+        Ok(())
+    }
+
     /// The same operation, with each operand converted.
     pub fn map<U>(self, convert: impl Fn(T) -> U) -> Update<U> {
         match self {
@@ -156,6 +175,24 @@ impl<T> Update<T> {
             Self::And(value) => Update::And(convert(value)),
             Self::Or(value) => Update::Or(convert(value)),
             Self::Xor(value) => Update::Xor(convert(value)),
+        }
+    }
+}
+
+impl<T: Scalar> Update<T> {
+    /// What an element that held `earlier` holds afterwards.
+    pub fn applied_to(self, earlier: T) -> T {
+        let bits = earlier.to_word();
+        match self {
+            Self::Store(value) | Self::Exchange(value) => value,
+            Self::CompareExchange { expected, new } if expected.to_word() == bits => new,
+            Self::Load | Self::CompareExchange { .. } => earlier,
+            Self::Add(value) => earlier.plus(value),
+            Self::Min(value) => earlier.least(value),
+            Self::Max(value) => earlier.greatest(value),
+            Self::And(value) => T::from_word(bits & value.to_word()),
+            Self::Or(value) => T::from_word(bits | value.to_word()),
+            Self::Xor(value) => T::from_word(bits ^ value.to_word()),
         }
     }
 }

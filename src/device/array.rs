@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use symcoll_gpu::{Allocation, layout};
+use symcoll_device::{Allocation, calls};
 
 use super::heap::Lease;
 use crate::{DType, Error, Result, Scalar};
@@ -143,11 +143,11 @@ impl Number<'_> {
         }
     }
 
-    pub(super) fn layout(self) -> Result<layout::Number> {
+    pub(super) fn described(self) -> Result<calls::Number> {
         match self {
-            Self::Host(dtype, bits) => Ok(layout::Number { address: 0, bits, dtype: dtype as u64 }),
+            Self::Host(dtype, bits) => Ok(calls::Number { address: 0, bits, kind: dtype.into() }),
             Self::Device(DeviceSlice { address, dtype, count: 1, .. }) if dtype.is_scalar() => {
-                Ok(layout::Number { address, bits: 0, dtype: dtype as u64 })
+                Ok(calls::Number { address, bits: 0, kind: dtype.into() })
             }
             Self::Device(slice) => {
                 Err(Error::Invalid(format!("a number cannot be {} x {}", slice.count, slice.dtype)))

@@ -1,4 +1,4 @@
-//! The symmetric heap of a team of GPUs.
+//! The symmetric heap of a team of devices.
 //!
 //! It belongs to one team, whose members all make the same allocations and agree on what to free.
 //! So a block is at the same offset of the same segment on every rank, and a kernel finds a peer's
@@ -7,15 +7,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use bytemuck::{Pod, Zeroable, bytes_of};
+use bytemuck::{Pod, Zeroable};
 use range_alloc::RangeAllocator;
+use symcoll_core::lock;
 use symcoll_core::{CallKind, Signature};
-use symcoll_gpu::layout::{self, MAX_RANKS, MAX_SEGMENTS};
-use symcoll_gpu::{Allocation, Gpu, Stream};
+use symcoll_device::{Allocation, Device, Export, MAX_RANKS, MAX_SEGMENTS, Stream};
 
-use crate::helper::lock;
 use crate::{Error, JobId, Result, Team};
 
 /// Small allocations share a segment of this size. Larger ones get one of their own.
@@ -23,12 +22,19 @@ const SEGMENT: usize = 32 << 20;
 const GRANULE: usize = 2 << 20;
 const ALIGNMENT: usize = 256;
 
-/// This process's segments by address. A rank that is a thread takes its peers' from here.
-static EXPORTED: Mutex<BTreeMap<u64, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
+/// What tells a segment from every other, in any process.
+type Origin = [u8; 32];
+
+/// The segments that this process has, its own and imported. Ranks that are threads share them.
+static MAPPED: Mutex<BTreeMap<Origin, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
+
+/// Told each new segment's number and size, and each rank's copy of it as mapped here.
+pub(super) type Listener = Box<dyn Fn(usize, usize, [u64; MAX_RANKS]) -> Result<()> + Send + Sync>;
 
 pub(super) struct Heap {
-    /// What kernels know of the segments.
-    pub table: Allocation,
+    /// For the library's own copies.
+    pub stream: Stream,
+    pub listener: Option<Listener>,
     segments: Vec<Segment>,
     /// In the order of allocation, which is the same on every rank.
     blocks: Vec<Block>,
@@ -63,17 +69,22 @@ impl Drop for Lease {
 /// How a peer reaches a segment.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Export {
-    process: [u8; 32],
-    address: u64,
-    handle: [u8; 64],
+struct Listing {
+    origin: Origin,
+    export: Export,
 }
 
 impl Heap {
-    pub fn new(gpu: &'static Gpu, stream: &Stream) -> Result<Self> {
-        let table = Allocation::new(gpu, layout::HEAP, false)?;
-        stream.zero(table.address(), layout::HEAP)?;
-        Ok(Self { table, segments: Vec::new(), blocks: Vec::new() })
+    pub fn new(stream: Stream) -> Self {
+        Self { stream, listener: None, segments: Vec::new(), blocks: Vec::new() }
+    }
+
+    /// Allocates a backend's own memory, and returns each rank's copy as mapped here.
+    pub fn staging(&mut self, host: &Team, bytes: usize) -> Result<([u64; MAX_RANKS], Lease)> {
+        let (address, lease) = self.allocate(host, Signature::new(CallKind::Window), bytes)?;
+        let place = self.locate(host.rank(), address..address).unwrap_or_default();
+        let copy = |rank| if rank < host.size() { self.address(rank, place) } else { 0 };
+        Ok((std::array::from_fn(copy), lease))
     }
 
     /// The segment that holds `addresses` of `rank`'s own, and their offset in it.
@@ -101,7 +112,6 @@ impl Heap {
     pub fn allocate(
         &mut self,
         host: &Team,
-        stream: &Stream,
         signature: Signature,
         bytes: usize,
     ) -> Result<(u64, Lease)> {
@@ -118,7 +128,7 @@ impl Heap {
             taken = self.take(bytes);
         }
         if taken.is_none() {
-            self.grow(host, stream, bytes.next_multiple_of(GRANULE).max(SEGMENT))?;
+            self.grow(host, bytes.next_multiple_of(GRANULE).max(SEGMENT))?;
             taken = self.take(bytes);
         }
         let (segment, range) =
@@ -128,7 +138,7 @@ impl Heap {
             (Arc::<AtomicBool>::default(), &self.segments[segment].copies[host.rank()]);
         let lease = Lease { is_dropped: Arc::clone(&is_dropped), _memory: Arc::clone(memory) };
         self.blocks.push(Block { segment, range, is_dropped });
-        agree(host, stream.zero(address, bytes)).map(|()| (address, lease))
+        agree(host, self.stream.zero(address, bytes)).map(|()| (address, lease))
     }
 
     fn take(&mut self, bytes: usize) -> Option<(usize, Range<usize>)> {
@@ -145,7 +155,7 @@ impl Heap {
         );
         host.allreduce_in_place(&mut is_dropped, crate::Op::And)?;
         if is_dropped.contains(&1) {
-            agree(host, self.table.gpu().synchronize())?;
+            agree(host, self.stream.device().synchronize())?;
             let mut is_dropped = is_dropped.into_iter();
             for block in self.blocks.extract_if(.., |_| is_dropped.next() == Some(1)) {
                 self.segments[block.segment].free.free_range(block.range);
@@ -154,63 +164,53 @@ impl Heap {
         Ok(())
     }
 
-    fn grow(&mut self, host: &Team, stream: &Stream, bytes: usize) -> Result<()> {
+    fn grow(&mut self, host: &Team, bytes: usize) -> Result<()> {
         if self.segments.len() == MAX_SEGMENTS {
             return Err(Error::Exhausted(format!(
                 "the device heap has {MAX_SEGMENTS} segments, which is the limit"
             )));
         }
-        let (gpu, signature) = (self.table.gpu(), Signature::new(CallKind::Window).count(bytes));
-        let (own, export) = agree(host, export(gpu, bytes))?;
-        let exports = host.exchange(signature, &[export])?;
-        let copies = agree(
-            host,
-            exports.iter().map(|theirs| import(gpu, theirs, &export)).collect::<Result<Vec<_>>>(),
-        )?;
+        let (device, signature) =
+            (self.stream.device(), Signature::new(CallKind::Window).count(bytes));
+        let importers = host.exchange(signature, &[agree(host, device.importer())?])?;
+        let (own, listing) = agree(host, share(device, bytes, &importers))?;
+        let listings = host.exchange(signature, &[listing])?;
+        let copies = listings.iter().map(|theirs| map(device, theirs)).collect::<Result<Vec<_>>>();
+        let copies = agree(host, copies)?;
         drop(own);
 
-        let mut entry = layout::Segment { bytes: bytes as u64, ..Zeroable::zeroed() };
-        entry.copies.iter_mut().zip(&copies).for_each(|(address, copy)| *address = copy.address());
-        let mut seen_at = [0; MAX_RANKS];
-        host.alltoall(&entry.copies[..host.size()], &mut seen_at[..host.size()])?;
-        let (table, count) = (self.table.address(), self.segments.len());
-        let written = stream.upload(
-            table + (layout::HEAP_SEGMENTS + count * size_of_val(&entry)) as u64,
-            bytes_of(&entry),
-        );
-        agree(
-            host,
-            written.and_then(|()| {
-                stream.upload(table + layout::HEAP_COUNT as u64, bytes_of(&(count as u64 + 1)))
-            }),
-        )?;
+        let (mut addresses, mut seen_at) = ([0; MAX_RANKS], [0; MAX_RANKS]);
+        addresses.iter_mut().zip(&copies).for_each(|(address, copy)| *address = copy.address());
+        host.alltoall(&addresses[..host.size()], &mut seen_at[..host.size()])?;
+        let number = self.segments.len();
+        agree(host, self.listener.iter().try_for_each(|tell| tell(number, bytes, addresses)))?;
         self.segments.push(Segment { copies, seen_at, free: RangeAllocator::new(0..bytes) });
         Ok(())
     }
 }
 
-fn export(gpu: &'static Gpu, bytes: usize) -> Result<(Arc<Allocation>, Export)> {
-    // A process id would not do: ranks may be in different PID namespaces.
-    static PROCESS: OnceLock<Result<JobId>> = OnceLock::new();
-    let mut process = [0; 32];
-    process.copy_from_slice(PROCESS.get_or_init(JobId::random).clone()?.as_str().as_bytes());
-    let own = Arc::new(Allocation::new(gpu, bytes, true)?);
-    let mut exported = lock(&EXPORTED);
-    exported.retain(|_, segment| segment.strong_count() > 0);
-    exported.insert(own.address(), Arc::downgrade(&own));
-    let export = Export { process, address: own.address(), handle: own.export()? };
-    Ok((own, export))
+fn share(
+    device: &'static dyn Device,
+    bytes: usize,
+    importers: &[u64],
+) -> Result<(Arc<Allocation>, Listing)> {
+    let mut origin = Origin::default();
+    origin.copy_from_slice(JobId::random()?.as_str().as_bytes());
+    let (own, ticket) = device.share(bytes, importers)?;
+    let (own, mut mapped) = (Arc::new(own), lock(&MAPPED));
+    mapped.retain(|_, segment| segment.strong_count() > 0);
+    mapped.insert(origin, Arc::downgrade(&own));
+    Ok((own, Listing { origin, export: Export { ticket, device: device.id(), bytes } }))
 }
 
-fn import(gpu: &'static Gpu, theirs: &Export, own: &Export) -> Result<Arc<Allocation>> {
-    let sibling = lock(&EXPORTED)
-        .get(&theirs.address)
-        .and_then(Weak::upgrade)
-        .filter(|_| theirs.process == own.process);
-    match sibling {
-        Some(sibling) => gpu.enable_access(sibling.gpu()).map(|()| sibling),
-        None => Allocation::import(gpu, theirs.handle).map(Arc::new),
+fn map(device: &'static dyn Device, theirs: &Listing) -> Result<Arc<Allocation>> {
+    let (mut mapped, origin) = (lock(&MAPPED), theirs.origin);
+    if let Some(segment) = mapped.get(&origin).and_then(Weak::upgrade) {
+        return device.enable_access(segment.device()).map(|()| segment);
     }
+    let segment = Arc::new(device.import(&theirs.export)?);
+    mapped.insert(origin, Arc::downgrade(&segment));
+    Ok(segment)
 }
 
 /// Gives every rank the first error that any of them has.

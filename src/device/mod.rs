@@ -1,14 +1,15 @@
-//! Teams of GPUs, with the feature `hip` or `cuda`.
+//! Teams of GPUs or NPUs, with the feature `hip`, `cuda` or `acl`.
 //!
 //! Every call puts work on a stream and returns at once. Errors in that work, such as a dead peer,
-//! end its kernels and come from [`DeviceTeam::synchronize`] or from the next call.
+//! release its stream and come from [`DeviceTeam::synchronize`] or from the next call.
 //!
 //! ```no_run
 //! use symcoll::device::{Backend, DeviceTeam};
 //! use symcoll::{DType, Op};
 //!
 //! let world = symcoll::init()?;
-//! let team = DeviceTeam::new(&world, Backend::Hip, world.rank() % Backend::Hip.devices()?)?;
+//! let backend: Backend = "hip".parse()?;
+//! let team = DeviceTeam::new(&world, backend, world.rank() % backend.devices()?)?;
 //! let (stream, gradients) = (team.stream()?, team.symmetric(DType::BF16, 1 << 20)?);
 //! team.allreduce_in_place(gradients.all(), Op::Avg, &stream)?;
 //! team.synchronize(&stream)?;
@@ -17,17 +18,22 @@
 
 #[allow(unsafe_code)]
 mod array;
+mod backend;
 mod collective;
+#[cfg(any(feature = "hip", feature = "cuda"))]
+mod gpu;
 mod heap;
-#[allow(unsafe_code)]
-mod launch;
+#[cfg(feature = "acl")]
+mod npu;
 mod one_sided;
+mod runner;
 mod team;
-mod watchdog;
 
 pub use array::{DeviceArray, DeviceSlice, Number};
+pub use backend::Backend;
 pub use one_sided::{At, DeviceOperand, Quantifier, Query};
 pub use symcoll_core::Update;
-pub use symcoll_gpu::layout::Context as KernelContext;
-pub use symcoll_gpu::{Graph, Kernel, Module, Stream};
-pub use team::{Backend, DeviceTeam};
+pub use symcoll_device::{Graph, Operation, Stream};
+#[cfg(any(feature = "hip", feature = "cuda"))]
+pub use symcoll_gpu::{Kernel, Module, layout::Context as KernelContext};
+pub use team::DeviceTeam;

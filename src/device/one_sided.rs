@@ -1,14 +1,9 @@
 //! Transfers, signals, atomics and waits, in stream order.
 
-use bytemuck::Zeroable;
-use symcoll_gpu::layout::{self, THREADS};
+use symcoll_device::calls::{self, Change, Extent, OneSided};
 
-use super::launch::Launch;
 use super::{DeviceSlice, DeviceTeam, Number, Stream, Update};
 use crate::{Cmp, DType, Error, Result, Signal};
-
-/// Bytes that one block copies at a time.
-const SWEEP: usize = THREADS * 64;
 
 /// An array, and an offset in it in elements. An offset in device memory is checked there, and fails
 /// the team if it is out of bounds.
@@ -26,7 +21,7 @@ impl<'a> DeviceSlice<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantifier {
     /// Every one. The result is 1 if they all compare true, and otherwise 0.
-    All = 1,
+    All,
     /// One, chosen fairly. The result is 0 or 1, and then its index.
     Any,
     /// All that compare true. The result is their number, and then their indices.
@@ -99,6 +94,8 @@ impl DeviceTeam {
     }
 
     /// Sets or adds to a 32- or 64-bit signal on `rank`, after the stream's earlier work.
+    ///
+    /// On an NPU, a set is not atomic with an add or an [`Self::atomic`] that races with it.
     pub fn signal_op(
         &self,
         slot: At,
@@ -106,7 +103,7 @@ impl DeviceTeam {
         rank: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.launch(Launch::Atomic(&self.signal_call(slot, signal, rank)?), stream)
+        self.submit(OneSided::Signal(self.signal_call(slot, signal, rank)?), stream)
     }
 
     /// A sequentially consistent atomic operation on `rank`. `earlier` gets the value before it.
@@ -118,11 +115,11 @@ impl DeviceTeam {
         rank: usize,
         stream: &Stream,
     ) -> Result<()> {
-        let call = layout::Atomic {
+        let call = calls::Atomic {
             earlier: result(earlier, slot.0.dtype(), 1)?,
             ..self.atomic_call(slot, update, rank)?
         };
-        self.launch(Launch::Atomic(&call), stream)
+        self.submit(OneSided::Atomic(call), stream)
     }
 
     /// Holds `stream` until an element of this rank compares true. `seen` gets the value that did.
@@ -134,14 +131,14 @@ impl DeviceTeam {
         seen: Option<DeviceSlice>,
         stream: &Stream,
     ) -> Result<()> {
-        let call = layout::Query {
+        let call = calls::Query {
             elements: self.element(comparable(slot)?, Some(1), Some(self.rank()))?,
             cmp: cmp as u64,
-            operand: value.into().layout()?,
+            operand: value.into().described()?,
             result: result(seen, slot.0.dtype(), 1)?,
-            ..Zeroable::zeroed()
+            ..Default::default()
         };
-        self.launch(Launch::Query(&call), stream)
+        self.submit(OneSided::Query(call), stream)
     }
 
     /// Holds `stream` until `query` is satisfied, or at once if its set is empty.
@@ -171,22 +168,22 @@ impl DeviceTeam {
             DeviceOperand::Scalar(number) => (number, None),
             DeviceOperand::Vector(values) => (0.into(), Some(values)),
         };
-        let indices = match quantifier {
-            Quantifier::All => 0,
-            Quantifier::Any => 1,
-            Quantifier::Some => elements.count(),
+        let (extent, indices) = match quantifier {
+            Quantifier::All => (Extent::All, 0),
+            Quantifier::Any => (Extent::Any, 1),
+            Quantifier::Some => (Extent::Some, elements.count()),
         };
-        let call = layout::Query {
+        let call = calls::Query {
             elements: self.element(comparable(elements.at(0))?, Some(0), Some(self.rank()))?,
             status: each("status", status, DType::U8)?,
-            quantifier: quantifier as u64,
+            extent,
             blocks: blocks.into(),
             cmp: cmp as u64,
-            operand: scalar.layout()?,
+            operand: scalar.described()?,
             operands: each("values", vector, elements.dtype())?,
             result: result(Some(query.result), DType::U64, 1 + indices)?,
         };
-        self.launch(Launch::Query(&call), stream)
+        self.submit(OneSided::Query(call), stream)
     }
 
     /// Each end comes with the rank whose copy it is, or `None` for memory of any kind here.
@@ -195,7 +192,7 @@ impl DeviceTeam {
         (target, target_rank): (At, Option<usize>),
         (source, source_rank): (At, Option<usize>),
         count: Number,
-        signal: Option<layout::Atomic>,
+        signal: Option<calls::Atomic>,
         stream: &Stream,
     ) -> Result<()> {
         let (dtype, known) = (target.0.dtype(), count.known()?);
@@ -205,55 +202,45 @@ impl DeviceTeam {
                 source.0.dtype()
             )));
         }
-        let mut call = layout::Transfer {
+        let call = calls::Transfer {
             target: self.element(target, known, target_rank)?,
             source: self.element(source, known, source_rank)?,
-            count: count.layout()?,
+            count: count.described()?,
             size: dtype.size() as u64,
-            signal: layout::Atomic { update: layout::Atomic::NO_UPDATE, ..Zeroable::zeroed() },
+            signal: signal.unwrap_or_default(),
         };
-        let most = known.unwrap_or(target.0.count().min(source.0.count())) * dtype.size();
-        let blocks = most.div_ceil(SWEEP).clamp(1, 8 * self.max_lanes);
-        match signal {
-            Some(signal) if blocks > 1 => {
-                self.launch(Launch::Transfer(&call, blocks), stream)?;
-                self.launch(Launch::Atomic(&signal), stream)
-            }
-            _ => {
-                call.signal = signal.unwrap_or(call.signal);
-                self.launch(Launch::Transfer(&call, blocks), stream)
-            }
-        }
+        self.submit(OneSided::Transfer(call), stream)
     }
 
-    fn signal_call(&self, slot: At, signal: Signal<Number>, rank: usize) -> Result<layout::Atomic> {
+    fn submit(&self, call: OneSided, stream: &Stream) -> Result<()> {
+        self.admit(stream).and_then(|()| self.or_abort(self.runner.one_sided(&call, stream)))
+    }
+
+    fn signal_call(&self, slot: At, signal: Signal<Number>, rank: usize) -> Result<calls::Atomic> {
         if !slot.0.dtype().is_integer() {
             return Err(Error::Invalid(format!("a signal cannot be {}", slot.0.dtype())));
         }
         self.atomic_call(slot, signal.into(), rank)
     }
 
-    fn atomic_call(&self, slot: At, update: Update<Number>, rank: usize) -> Result<layout::Atomic> {
+    fn atomic_call(&self, slot: At, update: Update<Number>, rank: usize) -> Result<calls::Atomic> {
         let (dtype, zero) = (slot.0.dtype(), Number::from(0));
-        let (code, operand, expected) = match update {
-            Update::Load => (0, zero, zero),
-            Update::Store(value) => (1, value, zero),
-            Update::Exchange(value) => (2, value, zero),
-            Update::CompareExchange { expected, new } => (3, new, expected),
-            Update::Add(value) => (4, value, zero),
-            Update::Min(value) => (5, value, zero),
-            Update::Max(value) => (6, value, zero),
-            Update::And(value) => (7, value, zero),
-            Update::Or(value) => (8, value, zero),
-            Update::Xor(value) => (9, value, zero),
+        let (change, operand, expected) = match update {
+            Update::Load => (Change::Load, zero, zero),
+            Update::Store(value) => (Change::Store, value, zero),
+            Update::Exchange(value) => (Change::Exchange, value, zero),
+            Update::CompareExchange { expected, new } => (Change::CompareExchange, new, expected),
+            Update::Add(value) => (Change::Add, value, zero),
+            Update::Min(value) => (Change::Min, value, zero),
+            Update::Max(value) => (Change::Max, value, zero),
+            Update::And(value) => (Change::And, value, zero),
+            Update::Or(value) => (Change::Or, value, zero),
+            Update::Xor(value) => (Change::Xor, value, zero),
         };
-        let is_bitwise = matches!(update, Update::And(_) | Update::Or(_) | Update::Xor(_));
-        if dtype.size() < 4 || (is_bitwise && !dtype.is_integer()) {
-            return Err(Error::Invalid(format!("{dtype} has no such atomic operation")));
-        }
+        update.check(dtype)?;
         let (element, operand, expected) =
-            (self.element(slot, Some(1), Some(rank))?, operand.layout()?, expected.layout()?);
-        Ok(layout::Atomic { element, update: code, operand, expected, earlier: 0 })
+            (self.element(slot, Some(1), Some(rank))?, operand.described()?, expected.described()?);
+        Ok(calls::Atomic { element, change, operand, expected, earlier: 0 })
     }
 
     /// Checks what is known now of `count` elements from `at`, and finds them on `rank`.
@@ -262,15 +249,15 @@ impl DeviceTeam {
         At(array, offset): At,
         count: Option<usize>,
         rank: Option<usize>,
-    ) -> Result<layout::Element> {
+    ) -> Result<calls::Element> {
         let first = offset.known()?.unwrap_or(0);
         array.slice(first..first.saturating_add(count.unwrap_or(0)))?;
         let start = rank.map_or(Ok(array.address()), |rank| self.peer_address(array, rank))?;
-        Ok(layout::Element {
+        Ok(calls::Element {
             start,
             count: array.count() as u64,
-            dtype: array.dtype() as u64,
-            index: offset.layout()?,
+            kind: array.dtype().into(),
+            index: offset.described()?,
         })
     }
 }

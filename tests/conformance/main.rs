@@ -7,8 +7,8 @@
 pub mod support;
 
 mod collectives;
-#[cfg(all(feature = "hip", feature = "cuda"))]
-mod gpu;
+#[cfg(any(all(feature = "hip", feature = "cuda"), feature = "acl"))]
+mod device;
 #[cfg(all(feature = "hip", feature = "cuda"))]
 mod gpu_only;
 mod host_memory;
@@ -16,6 +16,8 @@ mod lower;
 mod messages;
 mod non_blocking;
 mod primitives;
+#[cfg(any(all(feature = "hip", feature = "cuda"), feature = "acl"))]
+mod streams;
 mod teams;
 
 use symcoll::{Result, Settings, Team};
@@ -126,18 +128,30 @@ mod threads {
     host!(on_threads);
 }
 
+/// The cases for every kind of device.
+#[cfg(any(all(feature = "hip", feature = "cuda"), feature = "acl"))]
+macro_rules! every_device {
+    ($runner:expr, $attribute:meta) => {
+        every_backend!($runner, $attribute);
+        tests! { $runner, $attribute;
+            waits_hold_only_their_stream = streams::waits_hold_only_their_stream, [2];
+            long_queues = streams::long_queues, [4];
+            numbers_in_device_memory = streams::numbers_in_device_memory, [2];
+            dropped_memory_is_reused = streams::dropped_memory_is_reused, [2];
+            largest_team = collectives::few_random_calls, [16];
+        }
+    };
+}
+
 /// The cases for a GPU, which `scripts/test-gpu` runs.
 #[cfg(all(feature = "hip", feature = "cuda"))]
 macro_rules! gpu {
     ($runner:expr) => {
-        every_backend!($runner, ignore = "needs a GPU");
+        every_device!($runner, ignore = "needs a GPU");
         tests! { $runner, ignore = "needs a GPU";
             graphs_replay = gpu_only::graphs_replay, [2, 3];
-            numbers_in_device_memory = gpu_only::numbers_in_device_memory, [2];
-            dropped_memory_is_reused = gpu_only::dropped_memory_is_reused, [2];
             device_header = gpu_only::device_header, [1, 2];
             ring_example = gpu_only::ring_example, [2, 5];
-            largest_team = collectives::few_random_calls, [16];
         }
     };
 }
@@ -145,11 +159,48 @@ macro_rules! gpu {
 #[cfg(all(feature = "hip", feature = "cuda"))]
 mod gpu_streams {
     use super::*;
-    gpu!(gpu::on_streams);
+    gpu!(device::on_streams);
 }
 
 #[cfg(all(feature = "hip", feature = "cuda"))]
 mod gpu_processes {
     use super::*;
-    gpu!(gpu::on_processes);
+    gpu!(device::on_processes);
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn faults_release_streams() {
+        streams::faults_release_streams(&Launch::new(2));
+    }
+}
+
+/// These use the runtime in `ASCEND_HOME_PATH`: the stand-in in `scripts/test`, or a real one.
+#[cfg(feature = "acl")]
+mod npu {
+    use super::*;
+
+    type Case = fn(&device::OnDevice) -> Result<()>;
+
+    fn as_processes(launch: Launch, case: Case) {
+        on_processes(device::on_npus(launch), |world| device::run(world, case));
+    }
+
+    fn as_threads(launch: Launch, case: Case) {
+        on_threads(device::on_npus(launch), |world| device::run(world, case));
+    }
+
+    every_device!(as_processes, cfg(test));
+    tests! { as_processes, cfg(test);
+        inexact_types_and_operators = collectives::types_and_operators, [3], STAND_IN_SLOPPY = [1];
+        inexact_edge_values = collectives::edge_values, [3], STAND_IN_SLOPPY = [1];
+    }
+    tests! { as_threads, cfg(test);
+        random_calls_of_threads = collectives::random_calls, [3];
+        signals_of_threads = primitives::signals, [3];
+    }
+
+    #[test]
+    fn faults_release_streams() {
+        streams::faults_release_streams(&device::on_npus(Launch::new(2)));
+    }
 }

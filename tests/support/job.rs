@@ -132,6 +132,7 @@ impl Job {
         for rank in (0..self.ranks.len()).filter(|rank| !lost.contains(rank)) {
             let status = self.wait(rank);
             assert!(status.success(), "rank {rank} ended with {status}\n{}", self.logs());
+            assert!(!self.log(rank).contains("stand-in violation"), "{}", self.logs());
         }
     }
 

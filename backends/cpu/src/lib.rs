@@ -20,6 +20,7 @@ mod pipes;
 mod protocol;
 mod shrink;
 mod sync;
+mod vigil;
 mod waiting;
 
 pub mod host;
@@ -30,4 +31,5 @@ pub use group::{Group, Site};
 pub use job::Job;
 pub use memory::{Block, Exclusive, Reservation};
 pub use pipes::SharedPipes;
-pub use symcoll_kernels::Processor;
+pub use symcoll_kernels::{Kernel, Processor};
+pub use vigil::Vigil;

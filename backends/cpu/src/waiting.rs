@@ -89,7 +89,7 @@ impl Group {
             }
             if should_warn && clock.waited >= settings.warn_after {
                 should_warn = false;
-                self.warn(watch, clock.waited);
+                self.warn(watch.site(), &watch.awaited(), clock.waited);
             }
             let mut found = false;
             watch.doorbell().sleep(NAP, self.job.platform.crowded, || {
@@ -113,11 +113,9 @@ impl Group {
         (waited >= after).then(|| Cause::Timeout { rank, after, awaited: watch.awaited() })
     }
 
-    fn warn(&self, watch: &dyn Watch, waited: Duration) {
-        let Site { call, sequence } = watch.site();
+    pub(crate) fn warn(&self, Site { call, sequence }: Site, awaited: &[usize], waited: Duration) {
         let number = sequence.map(|number| format!(" #{number}")).unwrap_or_default();
-        let (team, awaited) = (self.name(), watch.awaited());
-        let awaited = RankList(&awaited);
+        let (team, awaited) = (self.name(), RankList(awaited));
         log::line(
             self.job.rank,
             format_args!("{call}{number} on team \"{team}\" has waited {waited:.1?} for {awaited}"),
@@ -173,7 +171,7 @@ impl Group {
 /// Time spent waiting, less any time for which this process was stopped.
 pub struct Clock {
     last: Instant,
-    waited: Duration,
+    pub waited: Duration,
 }
 
 impl Clock {
@@ -181,7 +179,7 @@ impl Clock {
         Self { last: Instant::now(), waited: Duration::ZERO }
     }
 
-    fn tick(&mut self) -> Duration {
+    pub fn tick(&mut self) -> Duration {
         let now = Instant::now();
         let step = (now - std::mem::replace(&mut self.last, now)).min(20 * NAP);
         self.waited += step;

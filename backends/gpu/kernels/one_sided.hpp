@@ -1,6 +1,6 @@
 // The lower layer in stream order: each kernel is one call of the device header.
 //
-// The host has resolved every peer's address. The layouts here match `layout.rs`.
+// The host has resolved every peer's address. The layouts here match `calls.rs` in symcoll-device.
 #pragma once
 
 #include "elements.hpp"
@@ -37,7 +37,7 @@ struct Element {
     }
 };
 
-// This follows `Update`.
+// This follows `Change`.
 enum class Update : u64 { load, store, exchange, compare_exchange, add, min, max, bit_and, bit_or, bit_xor, none };
 
 struct Atomic {

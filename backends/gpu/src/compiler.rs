@@ -8,9 +8,10 @@ use std::{env, fs};
 
 use siphasher::sip128::{Hasher128, SipHasher13};
 use symcoll_core::{Error, Result};
+use symcoll_device::loader::{Function, Handle};
+use symcoll_device::table;
 
 use crate::Vendor;
-use crate::driver::{Function, Handle, table};
 
 /// The headers that a source may include, by name. The first three are for users' kernels.
 pub const HEADERS: [(&str, &str); 7] = [
@@ -45,7 +46,7 @@ impl Rtc {
             ["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"],
             ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"],
         );
-        let load = || Self::load(vendor.open(&names)?, vendor as usize);
+        let load = || Self::load(vendor.installation().open(&names)?, vendor as usize);
         LOADED[vendor as usize].get_or_init(load).as_ref().map_err(Error::clone)
     }
 }
@@ -155,7 +156,7 @@ pub(crate) fn cached(
     Ok(code)
 }
 
-fn digest(value: impl Hash) -> [u8; 16] {
+pub(crate) fn digest(value: impl Hash) -> [u8; 16] {
     let mut hasher = SipHasher13::new();
     value.hash(&mut hasher);
     hasher.finish128().as_bytes()

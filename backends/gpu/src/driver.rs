@@ -3,11 +3,9 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-use libloading::Library;
 use symcoll_core::{Error, Result};
-
-/// A vendor's opaque object, or an address on a device.
-pub type Handle = *mut c_void;
+use symcoll_device::loader::{Handle, Installation};
+use symcoll_device::{call, table};
 
 /// What lets another process map an allocation.
 #[derive(Clone, Copy)]
@@ -25,7 +23,7 @@ pub enum Vendor {
 
 impl std::fmt::Display for Vendor {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(self.pick("HIP", "CUDA"))
+        f.write_str(self.installation().product)
     }
 }
 
@@ -34,61 +32,13 @@ impl Vendor {
         if self == Self::Hip { hip } else { cuda }
     }
 
-    /// Opens the first of `names` that the system's search path, or the vendor's usual folder, has.
-    pub(crate) fn open(self, names: &[&str]) -> Result<&'static Library> {
-        let (variable, usual) =
-            self.pick(("ROCM_PATH", "/opt/rocm"), ("CUDA_HOME", "/usr/local/cuda"));
-        let root = std::env::var(variable).unwrap_or_else(|_| usual.into());
-        let folders = [String::new(), format!("{root}/lib/"), format!("{root}/lib64/")];
-        let mut paths = folders
-            .iter()
-            .flat_map(|folder| names.iter().map(move |name| format!("{folder}{name}")));
-        // SAFETY: the vendors' libraries do nothing unsound as they load, and are never unloaded.
-        let library = paths.find_map(|path| unsafe { Library::new(path) }.ok());
-        let missing = || {
-            Error::Device(format!(
-                "cannot load {}: install {self}, or set {variable}",
-                names.join(" or ")
-            ))
-        };
-        library.map(|library| &*Box::leak(Box::new(library))).ok_or_else(missing)
+    pub(crate) fn installation(self) -> Installation {
+        self.pick(
+            Installation { product: "HIP", variable: "ROCM_PATH", usual: "/opt/rocm" },
+            Installation { product: "CUDA", variable: "CUDA_HOME", usual: "/usr/local/cuda" },
+        )
     }
 }
-
-/// A vendor's function, with its name for messages.
-#[derive(Clone, Copy)]
-pub struct Function<F> {
-    /// Its symbol.
-    pub name: &'static str,
-    /// The function.
-    pub call: F,
-}
-
-/// Declares a table of functions that return a status, each with its names in the vendors' order.
-macro_rules! table {
-    ($(#[$doc:meta])* $table:ident; $($field:ident: $($name:ident)/+ ($($argument:ty),*);)*) => {
-        $(#[$doc])*
-        pub struct $table {$(
-            #[doc = stringify!($($name)/+)]
-            pub $field: $crate::driver::Function<unsafe extern "C" fn($($argument),*) -> std::ffi::c_int>,
-        )*}
-
-        impl $table {
-            /// Each function's first name, and the sizes of its arguments.
-            pub const DECLARED: &[(&str, &[usize])] = &[$(([$(stringify!($name)),+][0], &[$(size_of::<$argument>()),*])),*];
-
-            pub(crate) fn load(library: &'static libloading::Library, column: usize) -> Result<Self> {
-                Ok(Self {$($field: {
-                    let name = [$(stringify!($name)),+][column];
-                    // SAFETY: tests check these declarations against the vendors' own.
-                    let call = unsafe { library.get(name) }.map_err(|_| Error::Device(format!("the GPU runtime is too old: it lacks {name}")))?;
-                    $crate::driver::Function { name, call: *call }
-                },)*})
-            }
-        }
-    };
-}
-pub(crate) use table;
 
 table! {
     /// What both runtimes have.
@@ -179,14 +129,6 @@ pub(crate) struct Driver {
     pub own: Own,
 }
 
-/// Calls a driver's function, and turns its status into a result. It is unsafe, as the call is.
-macro_rules! call {
-    ($driver:expr, $function:expr $(, $argument:expr)*) => {
-        $driver.check($function.name, ($function.call)($($argument),*))
-    };
-}
-pub(crate) use call;
-
 impl Driver {
     pub fn get(vendor: Vendor) -> Result<&'static Self> {
         static DRIVERS: [OnceLock<Result<Driver>>; 2] = [const { OnceLock::new() }; 2];
@@ -194,7 +136,7 @@ impl Driver {
     }
 
     fn load(vendor: Vendor) -> Result<Self> {
-        let library = vendor.open(vendor.pick(
+        let library = vendor.installation().open(vendor.pick(
             &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
             &["libcuda.so.1"],
         ))?;

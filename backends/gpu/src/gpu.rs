@@ -6,21 +6,21 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use strum::VariantArray;
 use symcoll_core::{DType, Error, Result};
+use symcoll_device::call;
+use symcoll_device::loader::{Function, Handle, handle};
 
-use crate::driver::{Driver, Function, Handle, Own, call, constants};
+use crate::driver::{Driver, Own, constants};
 use crate::layout::{THREADS, library_source};
 use crate::{Kernel, Module, Vendor};
 
 /// A device. It stays open for as long as the process lives.
 pub struct Gpu {
     pub(crate) driver: &'static Driver,
-    ordinal: c_int,
+    pub(crate) ordinal: c_int,
     /// CUDA's primary context, which the runtime API and so the frameworks use too.
-    context: usize,
-    /// The model.
-    pub name: String,
-    /// What tells it from the host's other devices, whatever ordinal it has in each process.
-    pub bus_id: String,
+    pub(crate) context: usize,
+    pub(crate) name: String,
+    pub(crate) bus_id: String,
     library: OnceLock<Result<Library>>,
 }
 
@@ -28,11 +28,11 @@ pub struct Gpu {
 pub struct Library {
     /// Plays a [`Program`](crate::layout::Program), by [`DType`].
     pub collectives: Vec<Kernel>,
-    /// Takes a context and a [`Transfer`](crate::layout::Transfer).
+    /// Takes a context and a [`Transfer`](symcoll_device::calls::Transfer).
     pub transfer: Kernel,
-    /// Takes a context and an [`Atomic`](crate::layout::Atomic).
+    /// Takes a context and an [`Atomic`](symcoll_device::calls::Atomic).
     pub atomic: Kernel,
-    /// Takes a context and a [`Query`](crate::layout::Query).
+    /// Takes a context and a [`Query`](symcoll_device::calls::Query).
     pub query: Kernel,
     /// How many blocks of a collective the device runs at once.
     pub resident_blocks: usize,
@@ -87,11 +87,6 @@ impl Gpu {
         Ok(open.entry((vendor as u8, ordinal)).or_insert(Box::leak(Box::new(gpu))))
     }
 
-    /// The device's number in this process.
-    pub fn ordinal(&self) -> usize {
-        self.ordinal as usize
-    }
-
     /// The library's kernels, all loaded at once: loading one later would wait for a spinning peer.
     pub fn library(&'static self) -> Result<&'static Library> {
         let load = || {
@@ -116,31 +111,6 @@ impl Gpu {
             })
         };
         self.library.get_or_init(load).as_ref().map_err(Error::clone)
-    }
-
-    /// Waits for all of this process's work on the device.
-    pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: it takes no arguments.
-        self.enter(|driver| unsafe { call!(driver, driver.common.synchronize) })
-    }
-
-    /// Lets this device reach the memory that this process has on `peer`.
-    pub fn enable_access(&self, peer: &Self) -> Result<()> {
-        // SAFETY: the context is a live one.
-        self.enter(|driver| unsafe {
-            let (name, status) = match &driver.own {
-                _ if peer.ordinal == self.ordinal => return Ok(()),
-                Own::Hip(hip) => (hip.enable_peer.name, (hip.enable_peer.call)(peer.ordinal, 0)),
-                Own::Cuda(cuda) => {
-                    (cuda.enable_peer.name, (cuda.enable_peer.call)(handle(peer.context), 0))
-                }
-            };
-            if status == constants::PEER_ALREADY_ENABLED {
-                Ok(())
-            } else {
-                driver.check(name, status)
-            }
-        })
     }
 
     /// What to compile for, where the compiler cannot tell by itself.
@@ -180,9 +150,4 @@ impl Gpu {
         unsafe { call!(driver, driver.common.attribute, &mut value, attribute, self.ordinal) }
             .map(|()| value)
     }
-}
-
-/// Handles are kept as numbers, since the vendors' objects may be used from any thread.
-pub(crate) fn handle(number: usize) -> Handle {
-    std::ptr::with_exposed_provenance_mut(number)
 }

@@ -5,11 +5,9 @@ use std::sync::atomic::AtomicU64;
 
 use bytemuck::{Pod, Zeroable};
 use symcoll_core::steps::{RING_DEPTH, tile_capacity};
+use symcoll_device::calls::{Query, Transfer};
+use symcoll_device::{MAX_RANKS, MAX_SEGMENTS};
 
-/// The most ranks in a team of GPUs. The steps of its calls then fit in a kernel's parameters.
-pub const MAX_RANKS: usize = 16;
-/// The most segments in a heap.
-pub const MAX_SEGMENTS: usize = 255;
 /// Threads in a block.
 pub const THREADS: usize = 512;
 /// Bytes in a packet.
@@ -129,60 +127,6 @@ pub fn split_signature([a, b, c]: [u64; 3]) -> [u64; 4] {
 /// The reverse of [`split_signature`].
 pub fn join_signature([a, b, c, d]: [u64; 4]) -> [u64; 3] {
     [a | b << 48, b >> 16 | c << 32, c >> 32 | d << 16]
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Number {
-    pub address: u64,
-    pub bits: u64,
-    pub dtype: u64,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Element {
-    pub start: u64,
-    pub count: u64,
-    pub dtype: u64,
-    pub index: Number,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Atomic {
-    pub element: Element,
-    pub update: u64,
-    pub operand: Number,
-    pub expected: Number,
-    pub earlier: u64,
-}
-
-impl Atomic {
-    pub const NO_UPDATE: u64 = 10;
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Transfer {
-    pub target: Element,
-    pub source: Element,
-    pub count: Number,
-    pub size: u64,
-    pub signal: Atomic,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Query {
-    pub elements: Element,
-    pub status: u64,
-    pub quantifier: u64,
-    pub blocks: u64,
-    pub cmp: u64,
-    pub operand: Number,
-    pub operands: u64,
-    pub result: u64,
 }
 
 /// The library's kernels, with a check that their compiler lays these types out as Rust does.

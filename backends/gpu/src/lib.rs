@@ -8,6 +8,8 @@
 #[allow(unsafe_code)]
 pub mod compiler;
 #[allow(unsafe_code)]
+mod device;
+#[allow(unsafe_code)]
 pub mod driver;
 #[allow(unsafe_code)]
 mod gpu;
@@ -19,4 +21,4 @@ mod resources;
 pub use driver::Vendor;
 pub use gpu::Gpu;
 pub use recorder::Recorder;
-pub use resources::{Allocation, Graph, HostStatus, Kernel, Module, Stream};
+pub use resources::{HostStatus, Kernel, Module};

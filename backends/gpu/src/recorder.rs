@@ -8,8 +8,9 @@ use std::ops::Range;
 
 use symcoll_core::steps::{Area, Combine, DONE, Place, Stage, Steps};
 use symcoll_core::{Cause, Halted};
+use symcoll_device::MAX_RANKS;
 
-use crate::layout::{IN_PACKET, LANE_HEAD, MAX_RANKS, OWN, Program, Step, StepKind, THREADS};
+use crate::layout::{IN_PACKET, LANE_HEAD, OWN, Program, Step, StepKind, THREADS};
 
 /// The real bytes of a block, given whose buffer it is in, which buffer, and its number there.
 pub type Blocks<'a> = &'a dyn Fn(usize, Area, usize) -> Range<usize>;

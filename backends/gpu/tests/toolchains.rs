@@ -125,7 +125,10 @@ fn the_declarations_agree_with_an_independent_binding() {
     };
     let ours = [Common::DECLARED, Hip::DECLARED, Rtc::DECLARED].concat();
     assert_eq!(
-        Vec::from_iter(ours.into_iter().map(|(name, sizes)| (name, sizes.to_vec()))),
+        Vec::from_iter(ours.iter().map(|function| (
+            function.name,
+            Vec::from_iter(function.arguments.iter().map(|argument| argument.1))
+        ))),
         independent
     );
 

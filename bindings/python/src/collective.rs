@@ -6,8 +6,8 @@ use symcoll::device::DeviceTeam;
 use symcoll::{Buffers, Collective, DType, Op, Team};
 use symcoll_core::{CallKind, OpKind};
 
+use crate::device::Site;
 use crate::errors::invalid;
-use crate::gpu::OnGpu;
 use crate::view::{Bytes, Class, Kind, View};
 
 /// The arguments of `Team.collective`, as Python gives them.
@@ -84,10 +84,10 @@ impl Call {
         }
     }
 
-    pub fn enqueue(&self, team: &DeviceTeam, gpu: OnGpu) -> symcoll::Result<()> {
+    pub fn enqueue(&self, team: &DeviceTeam, site: Site) -> symcoll::Result<()> {
         let (input, output) = self.buffers(team.rank(), team.size());
-        let slice = |bytes| gpu.slice(bytes, self.dtype);
-        team.collective(self.collective(), slice(input), output.map(slice), &gpu.stream(team)?)
+        let slice = |bytes| site.slice(bytes, self.dtype);
+        team.collective(self.collective(), slice(input), output.map(slice), &site.stream(team)?)
     }
 
     fn collective(&self) -> Collective<'_> {

@@ -12,6 +12,8 @@ use crate::errors::invalid;
 pub const CPU: i32 = 1;
 pub const CUDA: i32 = 2;
 pub const ROCM: i32 = 10;
+/// DLPack has no type for an NPU, so it goes as "some other device".
+pub const NPU: i32 = 12;
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 const VERSIONED: &CStr = c"dltensor_versioned";

@@ -8,13 +8,15 @@ use pyo3::IntoPyObjectExt;
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use symcoll::{Atomic, Cmp, Context, Element, Operand, Scalar, Signal, Window};
+use symcoll::device::Quantifier;
+use symcoll::{Cmp, Context, Element, Operand, Scalar, Signal, Update, Window};
+use symcoll_core::with_type;
 
 use crate::allocation::Allocation;
+use crate::device_calls::Symmetric;
 use crate::errors::{invalid, raise, waiting};
 use crate::team::Team;
-use crate::view::{Class, View};
-use crate::with_type;
+use crate::view::{Class, Kind, View};
 
 /// Copies this long let other Python threads run.
 const LONG: usize = 64 << 10;
@@ -29,22 +31,12 @@ struct Located {
 
 impl Located {
     fn new(name: &str, view: View, first: usize, count: usize) -> PyResult<Self> {
+        if view.site.is_some() {
+            return Err(invalid("the arrays are on different devices"));
+        }
         let (allocation, offset) =
             Allocation::holding(name, view.part(name, first, count)?.addresses())?;
         Ok(Self { view, allocation, offset })
-    }
-
-    /// One number.
-    fn element(name: &str, array: &Bound<PyAny>, index: usize) -> PyResult<Self> {
-        Self::new(name, View::new(array)?, index, 1)?.of_numbers()
-    }
-
-    fn of_numbers(self) -> PyResult<Self> {
-        if self.view.kind.class == Class::Number {
-            Ok(self)
-        } else {
-            Err(self.unsuitable("numbers"))
-        }
     }
 
     fn context<'a>(&'a self, team: Option<&'a Team>) -> &'a Context {
@@ -54,10 +46,16 @@ impl Located {
     fn typed<T: Element>(&self) -> (Window<T>, usize) {
         (self.allocation.window.cast(), self.offset / size_of::<T>())
     }
+}
 
-    fn unsuitable(&self, wanted: &str) -> PyErr {
-        PyTypeError::new_err(format!("this needs {wanted}, not {}", self.view.kind))
-    }
+/// An array of plain numbers, anywhere.
+fn numbers(array: &Bound<PyAny>) -> PyResult<View> {
+    let view = View::anywhere(array)?;
+    if view.kind.class == Class::Number { Ok(view) } else { Err(unsuitable("numbers", view.kind)) }
+}
+
+fn unsuitable(wanted: &str, kind: Kind) -> PyErr {
+    PyTypeError::new_err(format!("this needs {wanted}, not {kind}"))
 }
 
 /// Puts to `rank`'s copy of `remote`, or gets from it. Each array comes with an offset.
@@ -109,12 +107,12 @@ pub fn signal(
     adds: bool,
     rank: Option<usize>,
 ) -> PyResult<()> {
-    let at = Located::element("signal", signals, index)?;
+    let at = Located::new("signal", numbers(signals)?, index, 1)?;
     with_type!(at.view.kind.dtype, T in signals => {
         let ((window, index), value) = (at.typed::<T>(), value.extract()?);
         let signal = if adds { Signal::Add(value) } else { Signal::Set(value) };
         rank.map_or(Ok(()), |rank| at.context(team).signal_op(window.at(index), signal, rank).map_err(raise))
-    }, Err(at.unsuitable("32- or 64-bit integers")))
+    }, Err(unsuitable("32- or 64-bit integers", at.view.kind)))
 }
 
 pub fn comparison(symbol: &str) -> PyResult<Cmp> {
@@ -140,11 +138,15 @@ pub fn wait_until(
     cmp: &str,
     value: &Bound<PyAny>,
 ) -> PyResult<Py<PyAny>> {
-    let (at, cmp) = (Located::element("signal", array, index)?, comparison(cmp)?);
-    with_type!(at.view.kind.dtype, T in scalars => {
-        let ((window, index), value) = (at.typed::<T>(), value.extract()?);
+    let (view, cmp) = (numbers(array)?, comparison(cmp)?);
+    with_type!(view.kind.dtype, T in scalars => {
+        let value = value.extract::<T>()?;
+        if view.site.is_some() {
+            return Symmetric::new(array)?.wait_until(py, index, cmp, value)?.into_py_any(py);
+        }
+        let (window, index) = Located::new("signal", view, index, 1)?.typed::<T>();
         waiting(py, || window.wait_until(index, cmp, value))?.into_py_any(py)
-    }, Err(at.unsuitable("integers, f32 or f64")))
+    }, Err(unsuitable("integers, f32 or f64", view.kind)))
 }
 
 /// One of the waits and tests on a whole array, by name. "All" gives `[0]` for true.
@@ -157,13 +159,12 @@ pub fn query(
     status: Option<Vec<bool>>,
 ) -> PyResult<Vec<usize>> {
     fn typed<T: Scalar + for<'py> FromPyObjectOwned<'py>>(
-        call: &str,
-        at: &Located,
-        cmp: Cmp,
-        operand: &Bound<PyAny>,
+        form: (bool, Quantifier),
+        (array, view): (&Bound<PyAny>, View),
+        (cmp, operand): (Cmp, &Bound<PyAny>),
         status: Option<&[bool]>,
     ) -> PyResult<Vec<usize>> {
-        let ((window, first), py) = (at.typed::<T>(), operand.py());
+        let (py, count) = (array.py(), view.count());
         let extract = |value: &Bound<PyAny>| value.extract::<T>().map_err(Into::into);
         let values = operand
             .try_iter()
@@ -173,26 +174,35 @@ pub fn query(
         let operand = values
             .as_deref()
             .map_or_else(|| extract(operand).map(Operand::Scalar), |values| Ok(values.into()))?;
-        let set =
-            status.into_iter().fold(window.range(first..first + at.view.count()), |set, status| {
-                set.excluding(status)
-            });
-        waiting(py, || match call {
-            "wait_until_all" => set.wait_until_all(cmp, operand).map(|()| vec![0]),
-            "wait_until_any" => set.wait_until_any(cmp, operand).map(Vec::from_iter),
-            "wait_until_some" => set.wait_until_some(cmp, operand),
-            "test_all" => Ok(Vec::from_iter(set.test_all(cmp, operand)?.then_some(0))),
-            "test_any" => set.test_any(cmp, operand).map(Vec::from_iter),
-            _ => set.test_some(cmp, operand),
+        if view.site.is_some() {
+            return Symmetric::new(array)?.query(py, form, (cmp, operand), status);
+        }
+        let (window, first) = Located::new("array", view, 0, count)?.typed::<T>();
+        let set = status
+            .into_iter()
+            .fold(window.range(first..first + count), |set, status| set.excluding(status));
+        waiting(py, || match form {
+            (true, Quantifier::All) => set.wait_until_all(cmp, operand).map(|()| vec![0]),
+            (true, Quantifier::Any) => set.wait_until_any(cmp, operand).map(Vec::from_iter),
+            (true, Quantifier::Some) => set.wait_until_some(cmp, operand),
+            (false, Quantifier::All) => {
+                Ok(Vec::from_iter(set.test_all(cmp, operand)?.then_some(0)))
+            }
+            (false, Quantifier::Any) => set.test_any(cmp, operand).map(Vec::from_iter),
+            (false, Quantifier::Some) => set.test_some(cmp, operand),
         })
     }
-    let (view, cmp) = (View::new(array)?, comparison(cmp)?);
-    let count = view.count();
-    if count == 0 {
-        return Ok(Vec::from_iter(call.ends_with("all").then_some(0)));
+    let (view, cmp) = (numbers(array)?, comparison(cmp)?);
+    let quantifier = match call.rsplit('_').next() {
+        Some("all") => Quantifier::All,
+        Some("any") => Quantifier::Any,
+        _ => Quantifier::Some,
+    };
+    if view.count() == 0 {
+        return Ok(Vec::from_iter((quantifier == Quantifier::All).then_some(0)));
     }
-    let at = Located::new("array", view, 0, count)?.of_numbers()?;
-    with_type!(at.view.kind.dtype, T in scalars => typed::<T>(call, &at, cmp, operand, status.as_deref()), Err(at.unsuitable("integers, f32 or f64")))
+    let form = (call.starts_with("wait"), quantifier);
+    with_type!(view.kind.dtype, T in scalars => typed::<T>(form, (array, view), (cmp, operand), status.as_deref()), Err(unsuitable("integers, f32 or f64", view.kind)))
 }
 
 /// An atomic operation, by name. It returns the element's earlier value.
@@ -205,38 +215,30 @@ pub fn atomic(
     rank: usize,
     operands: &Bound<PyAny>,
 ) -> PyResult<Py<PyAny>> {
-    fn arithmetic<T: Atomic>(
-        atomic: symcoll::AtomicRef<T>,
-        call: &str,
-        operands: &[T],
-    ) -> Option<symcoll::Result<T>> {
+    fn named<T: Scalar>(call: &str, operands: &[T]) -> Option<Update<T>> {
         Some(match (call, operands) {
-            ("load", []) => atomic.load(),
-            ("exchange", &[value]) => atomic.exchange(value),
-            ("compare_exchange", &[expected, new]) => {
-                atomic.compare_exchange(expected, new).map(|seen| seen.unwrap_or_else(|seen| seen))
-            }
-            ("fetch_add", &[value]) => atomic.fetch_add(value),
-            ("fetch_sub", &[value]) => atomic.fetch_sub(value),
-            ("fetch_min", &[value]) => atomic.fetch_min(value),
-            ("fetch_max", &[value]) => atomic.fetch_max(value),
+            ("load", []) => Update::Load,
+            ("exchange", &[value]) => Update::Exchange(value),
+            ("compare_exchange", &[expected, new]) => Update::CompareExchange { expected, new },
+            ("fetch_add", &[value]) => Update::Add(value),
+            ("fetch_sub", &[value]) => Update::Add(value.negated()),
+            ("fetch_min", &[value]) => Update::Min(value),
+            ("fetch_max", &[value]) => Update::Max(value),
+            _ if !T::DTYPE.is_integer() => return None,
+            ("fetch_and", &[value]) => Update::And(value),
+            ("fetch_or", &[value]) => Update::Or(value),
+            ("fetch_xor", &[value]) => Update::Xor(value),
             _ => return None,
         })
     }
-    let (at, py) = (Located::element("array", array, index)?, array.py());
-    macro_rules! apply {
-        ($T:ty, |$atomic:ident, $values:ident| $otherwise:expr) => {{
-            let ((window, index), $values) = (at.typed::<$T>(), operands.extract::<Vec<$T>>()?);
-            let $atomic = team.context.atomic(window.at(index), rank);
-            let earlier = arithmetic($atomic, call, &$values).or_else(|| $otherwise);
-            earlier.ok_or_else(|| at.unsuitable("integers"))?.map_err(raise)?.into_py_any(py)
-        }};
-    }
-    let dtype = at.view.kind.dtype;
-    with_type!(dtype, T in signals => apply!(T, |atomic, values| match (call, &values[..]) {
-        ("fetch_and", &[value]) => Some(atomic.fetch_and(value)),
-        ("fetch_or", &[value]) => Some(atomic.fetch_or(value)),
-        ("fetch_xor", &[value]) => Some(atomic.fetch_xor(value)),
-        _ => None,
-    }), with_type!(dtype, T in [F32 f32, F64 f64] => apply!(T, |atomic, values| None), Err(at.unsuitable("32- or 64-bit numbers"))))
+    let (view, py) = (numbers(array)?, array.py());
+    with_type!(view.kind.dtype, T in atomics => {
+        let update = named(call, &operands.extract::<Vec<T>>()?);
+        let update = update.ok_or_else(|| unsuitable("integers", view.kind))?;
+        if view.site.is_some() {
+            return Symmetric::new(array)?.update(py, index, update, rank)?.into_py_any(py);
+        }
+        let (window, index) = Located::new("array", view, index, 1)?.typed::<T>();
+        team.context.atomic(window.at(index), rank).update(update).map_err(raise)?.into_py_any(py)
+    }, Err(unsuitable("32- or 64-bit numbers", view.kind)))
 }

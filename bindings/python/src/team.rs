@@ -1,39 +1,26 @@
 //! A team that any Python thread may use.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use symcoll::device::DeviceTeam;
-use symcoll::{
-    Context, DType, Error, F8E4M3, F8E5M2, Identity, JobId, Launcher, Receipt, Settings, bf16, f16,
-};
+use symcoll::{Context, DType, Error, Identity, JobId, Launcher, Receipt, Settings};
+use symcoll_core::{lock, with_type};
 
 use crate::allocation::Memory;
 use crate::collective::{Arguments, Call};
+use crate::device::{DeviceMemory, Devices, Site};
 use crate::errors::{in_handler, interrupted, invalid, raise, waiting};
-use crate::gpu::{DeviceMemory, OnGpu};
 use crate::request::{Mapped, Request};
 use crate::view::View;
-use crate::with_type;
-
-/// [`with_type`] for every type of element.
-macro_rules! with_element {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        with_type!($dtype, $T in scalars => $body, with_type!($dtype, $T in [F16 f16, BF16 bf16, F8E4M3 F8E4M3] => $body, {
-            type $T = F8E5M2;
-            $body
-        }))
-    };
-}
 
 #[pyclass(frozen, module = "symcoll._native")]
 pub struct Team {
     pub context: Context,
     /// `None` once closed.
     team: Mutex<Option<symcoll::Team>>,
-    /// The same ranks' GPUs, from the first call that involves one, and where that call ran.
-    gpus: Mutex<Option<(Arc<DeviceTeam>, OnGpu)>>,
+    /// The same ranks' devices, from the first call that involves one, and where that call ran.
+    devices: Mutex<Option<(Arc<Devices>, Site)>>,
 }
 
 #[pyfunction]
@@ -73,7 +60,7 @@ fn duration(seconds: f64) -> PyResult<Duration> {
 
 impl From<symcoll::Team> for Team {
     fn from(team: symcoll::Team) -> Self {
-        Self { context: team.context(), team: Mutex::new(Some(team)), gpus: Mutex::default() }
+        Self { context: team.context(), team: Mutex::new(Some(team)), devices: Mutex::default() }
     }
 }
 
@@ -90,24 +77,23 @@ impl Team {
             Err(_) if in_handler() => Err(Error::Invalid(
                 "a signal handler cannot use a team that is waiting; it can abort it".into(),
             )),
-            Err(_) => call(&mut self.team.lock().unwrap_or_else(PoisonError::into_inner)),
+            Err(_) => call(&mut lock(&self.team)),
         })
     }
 
-    fn gpus(&self) -> Option<(Arc<DeviceTeam>, OnGpu)> {
-        self.gpus.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    fn devices(&self) -> Option<(Arc<Devices>, Site)> {
+        lock(&self.devices).clone()
     }
 
-    fn with_gpus<R: Send>(
+    fn with_devices<R: Send>(
         &self,
         py: Python,
-        gpu: OnGpu,
-        call: impl FnOnce(&Arc<DeviceTeam>) -> symcoll::Result<R> + Send,
+        site: Site,
+        call: impl FnOnce(&Arc<Devices>) -> symcoll::Result<R> + Send,
     ) -> PyResult<R> {
         self.with(py, |host| {
-            let team = self.gpus().map_or_else(|| gpu.join(host), |known| Ok(known.0))?;
-            *self.gpus.lock().unwrap_or_else(PoisonError::into_inner) =
-                Some((Arc::clone(&team), gpu));
+            let team = self.devices().map_or_else(|| site.join(host), |known| Ok(known.0))?;
+            *lock(&self.devices) = Some((Arc::clone(&team), site));
             call(&team)
         })
     }
@@ -153,8 +139,8 @@ impl Team {
             Ok(checked) => checked,
             Err(error) => return self.refuse(py).and(Err(error)),
         };
-        if let Some(gpu) = views[1].as_ref().and_then(|view| view.gpu) {
-            return self.with_gpus(py, gpu, |team| call.enqueue(team, gpu)).map(|()| None);
+        if let Some(site) = views[1].as_ref().and_then(|view| view.site) {
+            return self.with_devices(py, site, |team| call.enqueue(team, site)).map(|()| None);
         }
         if blocks {
             return self.with(py, |team| call.run(team)).map(|()| None);
@@ -170,9 +156,9 @@ impl Team {
     fn refuse(&self, py: Python) -> PyResult<()> {
         self.with(py, |team| {
             drop(team.start(|team| Err::<(), _>(team.refuse(Error::Invalid(String::new())))));
-            // The peers' call may have been on their GPUs.
-            if let Some((team, gpu)) = self.gpus() {
-                team.refuse(Error::Invalid(String::new()), &gpu.stream(&team)?);
+            // The peers' call may have been on their devices.
+            if let Some((team, site)) = self.devices() {
+                team.refuse(Error::Invalid(String::new()), &site.stream(&team)?);
             }
             Ok(())
         })
@@ -182,7 +168,7 @@ impl Team {
         let view = View::new(array)?;
         let (context, bytes, dtype) = (&self.context, view.bytes, view.kind.dtype);
         let started =
-            py.detach(|| with_element!(dtype, T => context.start_send::<T, _>(bytes, rank, tag)));
+            py.detach(|| with_type!(dtype, T => context.start_send::<T, _>(bytes, rank, tag)));
         Ok(Request::new(Mapped(started, Box::new(|_| None)), vec![view]))
     }
 
@@ -195,9 +181,8 @@ impl Team {
     ) -> PyResult<Request> {
         let view = View::new(array)?.writable()?;
         let (context, bytes, kind) = (&self.context, view.bytes, view.kind);
-        let started = py.detach(
-            || with_element!(kind.dtype, T => context.start_recv::<T, _>(bytes, rank, tag)),
-        );
+        let started =
+            py.detach(|| with_type!(kind.dtype, T => context.start_recv::<T, _>(bytes, rank, tag)));
         let in_elements = move |(_, got): (_, Receipt)| {
             Some(Receipt { count: got.count / kind.lanes.max(1), ..got })
         };
@@ -209,16 +194,17 @@ impl Team {
     }
 
     fn allocate_on(&self, py: Python, device: [i32; 2], bytes: usize) -> PyResult<DeviceMemory> {
-        let gpu = OnGpu::new(device, 0)?;
-        let owner = self
-            .with_gpus(py, gpu, |team| Ok((team.symmetric(DType::U8, bytes)?, Arc::clone(team))))?;
-        Ok(DeviceMemory { owner: Arc::new(owner), gpu, rank: self.context.rank() })
+        let site = Site::new(device, 0)?;
+        let owner = self.with_devices(py, site, |team| {
+            Ok((team.symmetric(DType::U8, bytes)?, Arc::clone(team)))
+        })?;
+        Ok(DeviceMemory { owner: Arc::new(owner), site, rank: self.context.rank() })
     }
 
-    /// Raises what this rank's kernels have run into. With `waits`, it lets the latest call end first.
-    fn check_gpu(&self, py: Python, waits: bool) -> PyResult<()> {
-        let Some((team, gpu)) = self.gpus() else { return Ok(()) };
-        waiting(py, || if waits { team.synchronize(&gpu.stream(&team)?) } else { team.check() })
+    /// Raises what this rank's streams have run into. With `waits`, it lets the latest call end first.
+    fn check_device(&self, py: Python, waits: bool) -> PyResult<()> {
+        let Some((team, site)) = self.devices() else { return Ok(()) };
+        waiting(py, || if waits { team.synchronize(&site.stream(&team)?) } else { team.check() })
     }
 
     fn split(&self, py: Python, colour: usize, key: i64) -> PyResult<Self> {
@@ -239,24 +225,24 @@ impl Team {
 
     /// With `settle`, waits for the peers to have made this rank's calls.
     fn close(&self, py: Python, settle: bool) -> PyResult<()> {
-        let on_gpu = if settle { self.check_gpu(py, true) } else { Ok(()) };
-        let gpus = self.gpus.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let on_device = if settle { self.check_device(py, true) } else { Ok(()) };
+        let devices = lock(&self.devices).take();
         let on_host = self.with_slot(py, |team| {
-            drop(gpus);
+            drop(devices);
             team.take().filter(|_| settle).map_or(Ok(()), symcoll::Team::close)
         });
-        on_gpu.and(on_host)
+        on_device.and(on_host)
     }
 
     fn set_timeout(&self, seconds: f64) -> PyResult<f64> {
         let timeout = duration(seconds)?;
-        self.gpus().map(|(team, _)| team.set_timeout(timeout));
+        self.devices().map(|(team, _)| team.set_timeout(timeout));
         Ok(self.context.set_timeout(timeout).as_secs_f64())
     }
 
     fn abort(&self, reason: &str) {
         self.context.abort(reason);
-        self.gpus().into_iter().for_each(|(team, _)| team.abort(reason));
+        self.devices().into_iter().for_each(|(team, _)| team.abort(reason));
     }
 
     fn expect_exit(&self) {

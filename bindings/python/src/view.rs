@@ -8,9 +8,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use symcoll::DType;
 
+use crate::device::{DeviceView, Site};
 use crate::dlpack::{self, Taken};
 use crate::errors::invalid;
-use crate::gpu::OnGpu;
 
 /// An array's element: `lanes` of `dtype`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -121,7 +121,7 @@ impl<T: bytemuck::Pod> AsMut<[T]> for Bytes {
 pub struct View {
     pub bytes: Bytes,
     pub kind: Kind,
-    pub gpu: Option<OnGpu>,
+    pub site: Option<Site>,
     is_writable: bool,
     _owner: Owner,
 }
@@ -134,7 +134,7 @@ enum Owner {
 impl View {
     pub fn new(array: &Bound<PyAny>) -> PyResult<Self> {
         let view = Self::anywhere(array)?;
-        view.gpu
+        view.site
             .is_none()
             .then_some(view)
             .ok_or_else(|| invalid("this call takes only arrays on the CPU"))
@@ -142,7 +142,16 @@ impl View {
 
     pub fn anywhere(array: &Bound<PyAny>) -> PyResult<Self> {
         let py = array.py();
-        let view = if let Some(taken) = Taken::quickly(array)? {
+        let view = if let Ok(view) = array.cast_exact::<DeviceView>() {
+            let DeviceView { address, bytes, element: (code, bits), site, .. } = *view.get();
+            Self {
+                bytes: Bytes { address, length: bytes },
+                kind: Kind::new(code, usize::from(bits / 8)),
+                site: Some(site),
+                is_writable: true,
+                _owner: Owner::Object { _held: array.clone().unbind() },
+            }
+        } else if let Some(taken) = Taken::quickly(array)? {
             let view = Self::of_tensor(taken)?;
             // torch describes a lazy conjugate or negation as the bytes beneath it.
             let lazy = if view.kind.class == Class::Complex {
@@ -181,8 +190,13 @@ impl View {
 
     fn of_tensor(taken: Taken) -> PyResult<Self> {
         let dlpack::Tensor { device, code, bits, lanes, .. } = taken.tensor;
-        let gpu =
-            (device[0] != dlpack::CPU).then(|| OnGpu::new(device, taken.stream)).transpose()?;
+        if device[0] == dlpack::NPU {
+            return Err(invalid(
+                "an NPU's array needs its stream: pass symcoll.device_view(...), or a symmetric array's on(stream)",
+            ));
+        }
+        let site =
+            (device[0] != dlpack::CPU).then(|| Site::new(device, taken.stream)).transpose()?;
         let bytes = (usize::from(bits) * usize::from(lanes)).div_ceil(8);
         let kind = Kind::new(if lanes == 1 { code } else { u8::MAX }, bytes);
         let count = taken.contiguous_count().ok_or_else(scattered)?;
@@ -190,7 +204,7 @@ impl View {
         Ok(Self {
             bytes,
             kind,
-            gpu,
+            site,
             is_writable: taken.is_writable,
             _owner: Owner::Object { _held: taken.owner.unbind() },
         })
@@ -220,7 +234,7 @@ impl View {
         let bytes =
             Bytes { address: buffer.buf_ptr().expose_provenance(), length: buffer.len_bytes() };
         let (kind, is_writable) = (Kind::new(code, buffer.item_size()), !buffer.readonly());
-        Ok(Self { bytes, kind, gpu: None, is_writable, _owner: Owner::Buffer { _held: buffer } })
+        Ok(Self { bytes, kind, site: None, is_writable, _owner: Owner::Buffer { _held: buffer } })
     }
 
     pub fn count(&self) -> usize {
@@ -247,8 +261,8 @@ impl View {
                 self.kind, other.kind
             ))
         };
-        if self.gpu != other.gpu {
-            return Err(invalid("the arrays are on different devices"));
+        if self.site != other.site {
+            return Err(invalid("the arrays are on different devices or streams"));
         }
         (self.kind == other.kind).then_some(()).ok_or_else(error)
     }

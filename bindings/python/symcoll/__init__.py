@@ -7,7 +7,7 @@ For torch.distributed, use the backend "symcoll": see `symcoll.torch`.
 """
 
 from symcoll._native import VERSION, new_job_id
-from symcoll.array import SymmetricArray
+from symcoll.array import SymmetricArray, device_view
 from symcoll.errors import (
     AbortedError,
     MismatchError,
@@ -34,6 +34,7 @@ __all__ = [
     "Team",
     "TeamError",
     "TeamTimeoutError",
+    "device_view",
     "init",
     "new_job_id",
 ]

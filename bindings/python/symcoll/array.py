@@ -25,7 +25,7 @@ _ELEMENTS = {
 }
 _BUILT_IN = {"int": "int64", "float": "float64", "complex": "complex128"}
 CPU = (1, 0)
-_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
+_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10, "npu": 12}
 
 
 def layout(shape: int | Sequence[int], dtype: object) -> tuple[tuple[int, ...], str, int]:
@@ -42,14 +42,45 @@ def layout(shape: int | Sequence[int], dtype: object) -> tuple[tuple[int, ...], 
 
 
 def dlpack_device(device: object) -> tuple[int, int]:
-    """The DLPack type and ordinal of "cpu", "cuda:N", "hip:N" or a torch.device."""
+    """The DLPack type and ordinal of "cpu", "cuda:N", "hip:N", "npu:N" or a torch.device."""
     kind, _, ordinal = str(device).strip().lower().partition(":")
     if kind not in _DEVICE_TYPES or not (ordinal.isdecimal() or (kind, ordinal) == ("cpu", "")):
-        raise ValueError(f'device must be "cpu", "cuda:N" or "hip:N", not {device!r}')
+        raise ValueError(f'device must be "cpu", "cuda:N", "hip:N" or "npu:N", not {device!r}')
     # torch calls AMD's GPUs "cuda" too.
     if kind == "cuda" and "torch" in sys.modules and sys.modules["torch"].version.hip:
         kind = "hip"
     return CPU if kind == "cpu" else (_DEVICE_TYPES[kind], int(ordinal))
+
+
+def device_view(
+    address: int,
+    shape: int | Sequence[int],
+    dtype: object,
+    device: object,
+    stream: int,
+    *,
+    owner: object = None,
+) -> _native.DeviceView:
+    """Contiguous memory on a GPU or an NPU, by its address, for calls on the stream `stream`.
+
+    It serves wherever an array does, and keeps `owner` alive. The memory must stay valid until the
+    stream has done those calls. With torch_npu:
+
+        stream = torch.npu.current_stream().npu_stream
+        world.allreduce(symcoll.device_view(x.data_ptr(), x.shape, x.dtype, x.device, stream))
+    """
+    _, name, size = layout(shape, dtype)
+    place = dlpack_device(device)
+    if place == CPU:
+        raise ValueError("only a device's memory is taken by address: pass a CPU array itself")
+    return _native.DeviceView(address, size, _ELEMENTS[name], place, stream, owner)
+
+
+def on_device(array: object) -> bool:
+    """Whether `array` is on a GPU or an NPU."""
+    if isinstance(array, SymmetricArray):
+        return array._device != CPU
+    return isinstance(array, _native.DeviceView) or getattr(array, "is_cuda", False)
 
 
 class SymmetricArray:
@@ -76,7 +107,7 @@ class SymmetricArray:
         import numpy
 
         if not isinstance(self._memory, _native.Memory):
-            raise TypeError("NumPy cannot view an array on a GPU")
+            raise TypeError("NumPy cannot view an array on a device")
         return numpy.frombuffer(memoryview(self._memory), self.dtype).reshape(self.shape)
 
     def torch(self) -> "torch.Tensor":
@@ -84,6 +115,18 @@ class SymmetricArray:
         import torch.utils.dlpack
 
         return torch.utils.dlpack.from_dlpack(self)
+
+    @property
+    def address(self) -> int:
+        """Where it starts in its device's memory."""
+        if not isinstance(self._memory, _native.DeviceMemory):
+            raise TypeError("only an array on a device is known by its address")
+        return self._memory.address
+
+    def on(self, stream: int) -> _native.DeviceView:
+        """The same device memory, for calls on the stream with the handle `stream`."""
+        size, element = layout(self.shape, self.dtype)[2], _ELEMENTS[self.dtype]
+        return _native.DeviceView(self.address, size, element, self._device, stream, self)
 
     def peer(self, rank: int) -> "SymmetricArray":
         """The copy of `rank`, to read or write directly. The ordering is the caller's to ensure."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from symcoll import _native
+from symcoll.array import on_device
 from symcoll.collectives import Array
 
 Cmp: TypeAlias = Literal["==", "!=", ">", ">=", "<", "<="]
@@ -85,23 +86,34 @@ class OneSided:
     """Calls in which the other rank takes no part. Any thread may make them.
 
     A remote array is named by this rank's own copy of it: a symmetric array, or a slice of a view.
+    On a device, ranks are those of the team that allocated it. Puts, gets and signals then go on
+    its stream and return at once, and the calls that return a value wait for that stream.
     """
 
     _native: _native.Team
 
     def put(self, target: Array, source: Array, rank: int) -> None:
         """Copies `source` to the start of the `target` of `rank`."""
-        _native.transfer(self._native, True, (target, 0), (source, 0), None, rank)
+        if on_device(target):
+            _native.device_put(((target, 0), (source, 0), None), None, rank)
+        else:
+            _native.transfer(self._native, True, (target, 0), (source, 0), None, rank)
 
     def get(self, target: Array, source: Array, rank: int) -> None:
         """Fills `target` from the start of the `source` of `rank`."""
-        _native.transfer(self._native, False, (source, 0), (target, 0), None, rank)
+        if on_device(source):
+            _native.device_get(((target, 0), (source, 0), None), rank)
+        else:
+            _native.transfer(self._native, False, (source, 0), (target, 0), None, rank)
 
     def signal(
         self, signals: Array, index: int, value: int, rank: int, *, add: bool = False
     ) -> None:
         """Sets, or adds to, a 32- or 64-bit signal on `rank`, after this thread's puts to it."""
-        _native.signal(self._native, signals, index, value, add, rank)
+        if on_device(signals):
+            _native.device_put(None, ((signals, index), value, add), rank)
+        else:
+            _native.signal(self._native, signals, index, value, add, rank)
 
     def put_signal(
         self,
@@ -115,6 +127,10 @@ class OneSided:
         add: bool = False,
     ) -> None:
         """`put` and then `signal`. Whoever sees the signal sees the data."""
+        if on_device(target):
+            data, signal = ((target, 0), (source, 0), None), ((signals, index), value, add)
+            _native.device_put(data, signal, rank)
+            return
         _native.signal(self._native, signals, index, value, add, None)
         self.put(target, source, rank)
         self.signal(signals, index, value, rank, add=add)

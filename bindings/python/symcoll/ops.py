@@ -3,7 +3,8 @@
 Remote arrays and signals are views of `Team.zeros`, and a `target_pe` is a rank of the team that
 allocated them. Offsets and sizes count elements, and may be ints or one-element tensors.
 
-On GPU tensors they run on the current stream, and tensor offsets are read there.
+On GPU tensors, and on `symcoll.device_view`s, they run in the order of the remote array's stream,
+and offsets on the device are read there.
 
 Under torch.compile these are the custom ops `torch.ops.symcoll.*`, and keep their order.
 """
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from symcoll import _native
+from symcoll.array import on_device
 from symcoll.collectives import Array
 
 __all__ = ["get_mem", "put_mem", "put_mem_signal", "signal_op", "signal_wait_until"]
@@ -45,22 +47,18 @@ def _decode(name: str, code: Number, choices: Sequence[_Choice]) -> _Choice:
     return choices[index]
 
 
-def _on_gpu(array: Array) -> bool:
-    return getattr(array, "is_cuda", False)
-
-
 def _late(value: Number) -> Number:
-    """A number for a kernel: a tensor that is on the GPU stays there."""
-    return value if _on_gpu(value) else _integer(value)
+    """A number for a stream: one that is on the device stays there."""
+    return value if on_device(value) else _integer(value)
 
 
-def _gpu_data(
+def _device_data(
     target: Array, target_offset: Number, src: Array, src_offset: Number, size: Number
 ) -> object:
     return (target, _late(target_offset)), (src, _late(src_offset)), _late(size)
 
 
-def _gpu_signal(signal: Array, offset: Number, value: Number, code: Number) -> object:
+def _device_signal(signal: Array, offset: Number, value: Number, code: Number) -> object:
     return (signal, _late(offset)), _late(value), _decode("signal_op", code, _SIGNAL_OPS) == "add"
 
 
@@ -85,9 +83,9 @@ def put_mem(
     if traced := _traced():
         traced.call("put_mem", target, target_offset, src, src_offset, size, target_pe)
         return
-    if _on_gpu(target):
-        data = _gpu_data(target, target_offset, src, src_offset, size)
-        _native.gpu_put(data, None, _count("target_pe", target_pe))
+    if on_device(target):
+        data = _device_data(target, target_offset, src, src_offset, size)
+        _native.device_put(data, None, _count("target_pe", target_pe))
         return
     remote, local = (
         (target, _count("target_offset", target_offset)),
@@ -109,16 +107,16 @@ def get_mem(
 ) -> None:
     """Copies `size` elements of the `src` of `target_pe` to `target`.
 
-    Whatever `non_blocking` is, the copy is complete on return, or in the order of a GPU's stream.
+    Whatever `non_blocking` is, the copy is complete on return, or in a device's stream order.
     """
     if traced := _traced():
         traced.call(
             "get_mem", target, target_offset, src, src_offset, size, target_pe, non_blocking
         )
         return
-    if _on_gpu(src):
-        data = _gpu_data(target, target_offset, src, src_offset, size)
-        _native.gpu_get(data, _count("target_pe", target_pe))
+    if on_device(src):
+        data = _device_data(target, target_offset, src, src_offset, size)
+        _native.device_get(data, _count("target_pe", target_pe))
         return
     local, remote = (
         (target, _count("target_offset", target_offset)),
@@ -145,9 +143,9 @@ def signal_op(
     if traced := _traced():
         traced.call("signal_op", signal, signal_offset, signal_value, signal_op, target_pe)
         return
-    if _on_gpu(signal):
-        flag = _gpu_signal(signal, signal_offset, signal_value, signal_op)
-        _native.gpu_put(None, flag, _count("target_pe", target_pe))
+    if on_device(signal):
+        flag = _device_signal(signal, signal_offset, signal_value, signal_op)
+        _native.device_put(None, flag, _count("target_pe", target_pe))
         return
     _signal(signal, signal_offset, signal_value, signal_op, _count("target_pe", target_pe))
 
@@ -172,8 +170,10 @@ def put_mem_signal(
     if traced := _traced():
         traced.call("put_mem_signal", *data, *flag, target_pe)
         return
-    if _on_gpu(target):
-        _native.gpu_put(_gpu_data(*data), _gpu_signal(*flag), _count("target_pe", target_pe))
+    if on_device(target):
+        _native.device_put(
+            _device_data(*data), _device_signal(*flag), _count("target_pe", target_pe)
+        )
         return
     # A bad signal must be refused before anything is written.
     _signal(*flag, None)
@@ -199,8 +199,8 @@ def signal_wait_until(
         )
         return
     comparison = _decode("compare_op", compare_op, _COMPARISONS)
-    if _on_gpu(signal):
-        _native.gpu_wait_until((signal, _late(signal_offset)), comparison, _late(compare_value))
+    if on_device(signal):
+        _native.device_wait_until((signal, _late(signal_offset)), comparison, _late(compare_value))
         return
     _native.wait_until(
         signal, _count("signal_offset", signal_offset), comparison, _integer(compare_value)

@@ -75,8 +75,8 @@ class Team(Collectives[None], OneSided):
         return cast(Receipt, self.start.recv(out, rank, tag=tag).wait())
 
     def synchronize(self) -> None:
-        """Waits for this team's calls on the GPU. Their results can be trusted if this returns."""
-        self._native.check_gpu(True)
+        """Waits for this team's calls on its device. If this returns, their results are sound."""
+        self._native.check_device(True)
 
     def split(self, colour: int, key: int = 0) -> "Team":
         """Splits into one team for each `colour`, ordered by `key` and then by rank."""

@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Where the buffers are
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub memory: Memory,
-    /// What is timed [default: fresh, or graph on a GPU]
+    /// What is timed [default: fresh; graph on a GPU, loop on an NPU]
     #[arg(long, value_enum, ignore_case = true)]
     pub mode: Option<Mode>,
     /// How to print the results
@@ -101,6 +101,7 @@ pub enum Backend {
     Cpu,
     Hip,
     Cuda,
+    Acl,
 }
 
 impl Backend {
@@ -109,6 +110,7 @@ impl Backend {
             Self::Cpu => None,
             Self::Hip => Some(symcoll::device::Backend::Hip),
             Self::Cuda => Some(symcoll::device::Backend::Cuda),
+            Self::Acl => Some(symcoll::device::Backend::Acl),
         }
     }
 }
@@ -176,6 +178,8 @@ impl Arguments {
         match (self.backend, self.mode) {
             (Backend::Cpu, Some(Mode::Graph)) => Err("--mode graph needs a GPU backend".into()),
             (Backend::Cpu, mode) => Ok(mode.unwrap_or_default()),
+            (Backend::Acl, None | Some(Mode::Loop)) => Ok(Mode::Loop),
+            (Backend::Acl, _) => Err("--backend acl has only --mode loop".into()),
             (_, Some(Mode::Fresh | Mode::Step)) => {
                 Err("a GPU backend has --mode graph and --mode loop".into())
             }

@@ -1,4 +1,4 @@
-//! Times and verifies the collectives, and one put_signal hop, on a GPU.
+//! Times and verifies the collectives, and one put_signal hop, on a device.
 
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ pub struct Workspace {
     arrived: DeviceArray,
 }
 
-/// Whether a GPU has `operation`.
+/// Whether a device has `operation`.
 pub fn supports(operation: Operation) -> bool {
     use Operation::*;
     !matches!(operation, Sendrecv | Put | Get | FetchAdd)
@@ -39,6 +39,7 @@ impl Workspace {
         &self,
         world: &Team,
         arguments: &Arguments,
+        mode: Mode,
         case: Case,
     ) -> Result<Vec<Measurement>> {
         let is_primitive = matches!(case.operation, Operation::PutSignal | Operation::Barrier);
@@ -52,9 +53,8 @@ impl Workspace {
             // Streams that share a GPU run side by side only once a first call has ended.
             self.call(case, &mut geometry, 0)?;
             let mut graphs = Vec::new();
-            let sample = |calls| {
-                self.sample(world, arguments.mode, (case, &mut geometry), calls, &mut graphs)
-            };
+            let sample =
+                |calls| self.sample(world, mode, (case, &mut geometry), calls, &mut graphs);
             let time_us = timing::summarise(world, arguments, sample)?;
             let wrong = timing::verify(world, arguments, |turn| {
                 self.count_wrong(world, case, &mut geometry, turn + 1)
@@ -68,13 +68,13 @@ impl Workspace {
     fn sample(
         &self,
         world: &Team,
-        mode: Option<Mode>,
+        mode: Mode,
         (case, geometry): (Case, &mut Geometry),
         calls: usize,
         graphs: &mut Vec<(usize, Graph)>,
     ) -> Result<f64> {
         let mut enqueue = || (0..calls).try_for_each(|turn| self.call(case, geometry, turn));
-        if mode != Some(Mode::Loop) && graphs.last().is_none_or(|graph| graph.0 != calls) {
+        if mode == Mode::Graph && graphs.last().is_none_or(|graph| graph.0 != calls) {
             graphs.push((calls, self.stream.capture(&mut enqueue)?));
         }
         self.team.synchronize(&self.stream).and_then(|()| world.barrier())?;

@@ -16,7 +16,7 @@ use std::process::Command;
 use symcoll::{DType, Launcher, Op, Settings, Team};
 
 pub use self::arguments::Arguments;
-use self::arguments::{Mode, Operation};
+use self::arguments::{Backend, Mode, Operation};
 use self::report::{Measurement, Report};
 use crate::{Outcome, run};
 
@@ -52,18 +52,18 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Outcome {
     }
     let ranks = arguments.ranks.unwrap_or(2);
     check_root(arguments, ranks)?;
-    match arguments.backend.device() {
-        None => run::main(&run::Arguments {
+    match arguments.backend {
+        Backend::Cpu | Backend::Acl => run::main(&run::Arguments {
             ranks,
             no_bind: false,
             keep_going: false,
             command: command.to_vec(),
         }),
-        Some(_) if std::env::var_os(CONNECTIONS).is_none() => {
+        _ if std::env::var_os(CONNECTIONS).is_none() => {
             Err(Command::new(&command[0]).args(&command[1..]).env(CONNECTIONS, "32").exec().into())
         }
         // Processes that share a GPU take turns on it. Threads do not.
-        Some(_) => Ok(symcoll::run_threads(ranks, settings, |world| Ok(rank(world)))?
+        _ => Ok(symcoll::run_threads(ranks, settings, |world| Ok(rank(world)))?
             .into_iter()
             .collect::<Result<(), _>>()
             .map(|()| 0)?),
@@ -115,7 +115,7 @@ fn sweep(
                     arguments.memory,
                     most(false).max(most(true)),
                 )?;
-                Box::new(move |case| device.measure(world, arguments, case))
+                Box::new(move |case| device.measure(world, arguments, mode, case))
             }
             None => {
                 let mut buffers = collective::Workspace::new(world, arguments.memory, most(false))?;

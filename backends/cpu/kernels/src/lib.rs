@@ -113,6 +113,30 @@ impl Kernel {
         }
     }
 
+    /// [`Self::run`] on slices, which are all as long as the first source.
+    pub fn apply(
+        self,
+        processor: Processor,
+        how: Combine,
+        sources: &[&[u8]],
+        targets: &mut [&mut [u8]],
+    ) {
+        let end = sources[0].len();
+        let lengths = sources.iter().map(|source| source.len());
+        assert!(lengths.chain(targets.iter().map(|target| target.len())).all(|each| each == end));
+        let sources = Vec::from_iter(sources.iter().map(|source| source.as_ptr()));
+        let target =
+            |bytes: &mut &mut [u8]| Target { address: bytes.as_mut_ptr(), streaming: false };
+        let targets = Vec::from_iter(targets.iter_mut().map(target));
+        // SAFETY: each slice holds `end` bytes, and borrows keep the targets apart from all else.
+        unsafe {
+            self.run(
+                processor,
+                &Pass { how, sources: &sources, targets: &targets, echoes: &[], start: 0, end },
+            )
+        }
+    }
+
     #[inline(always)]
     unsafe fn run_targets(self, processor: Processor, pass: &Pass) {
         if pass.how == Combine::Copy {

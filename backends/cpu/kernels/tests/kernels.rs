@@ -59,7 +59,10 @@ fn check(processor: Processor, dtype: DType, op: Op, how: Combine, random: &mut 
 #[test]
 fn every_kernel_agrees_with_the_reference() {
     let mut random = fastrand::Rng::with_seed(1);
-    for processor in Simd::VARIANTS.iter().map(|&limit| Processor::detect(limit)) {
+    let mut processors =
+        Vec::from_iter(Simd::VARIANTS.iter().map(|&limit| Processor::detect(limit)));
+    processors.dedup_by_key(|processor| processor.name());
+    for processor in processors {
         for &dtype in DType::VARIANTS {
             let ops = OpKind::VARIANTS
                 .iter()

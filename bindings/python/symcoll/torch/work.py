@@ -100,7 +100,7 @@ class StreamWork(Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         torch.cuda.current_stream(self._devices[0]).wait_event(self._enqueued)
-        self._team.check_gpu(False)
+        self._team.check_device(False)
         return True
 
     def is_completed(self) -> bool:

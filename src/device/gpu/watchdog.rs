@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use symcoll_core::{RankList, Signature, log};
-use symcoll_cpu::{Group, Site};
+use symcoll_core::Signature;
+use symcoll_cpu::{Group, Site, Vigil};
+use symcoll_device::MAX_RANKS;
+use symcoll_device::calls::OUT_OF_BOUNDS;
 use symcoll_gpu::HostStatus;
-use symcoll_gpu::layout::{MAX_RANKS, NONE, Status, join_signature};
+use symcoll_gpu::layout::{NONE, Status, join_signature};
 
 use crate::{Cause, Error, Result};
 
@@ -33,9 +35,9 @@ impl Watchdog {
         let (watch, (stop, stopped)) = (Arc::new(Watch { status, group }), mpsc::channel());
         let shared = Arc::clone(&watch);
         let run = move || {
-            let mut stall = Stall::default();
+            let mut vigil = Vigil::default();
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-                shared.review(&mut stall);
+                shared.review(&mut vigil);
                 let _ = shared.check();
             }
         };
@@ -55,15 +57,6 @@ impl Drop for Watchdog {
     }
 }
 
-/// What the last look at a waiting kernel showed.
-#[derive(Default)]
-struct Stall {
-    since: Option<Instant>,
-    has_warned: bool,
-    /// Whom it was waiting for, and why that could not end.
-    obstacle: Option<(usize, Cause)>,
-}
-
 impl Watch {
     /// The team's failure, after taking in any that a kernel has reported.
     pub fn check(&self) -> Result<()> {
@@ -79,39 +72,11 @@ impl Watch {
         })
     }
 
-    fn review(&self, stall: &mut Stall) {
+    fn review(&self, vigil: &mut Vigil) {
         let is_stalled = |&awaited: &usize| self.status.stalled[awaited].swap(0, Relaxed) != 0;
-        let awaited = Vec::from_iter((0..=MAX_RANKS).filter(is_stalled));
-        if awaited.is_empty() {
-            return *stall = Stall::default();
-        }
-        // A rank may have signalled just before it went, so the wait must outlast a second look.
-        if let Some((_, cause)) = stall.obstacle.take().filter(|(rank, _)| awaited.contains(rank)) {
-            self.group.fail(self.site(), cause);
-        }
         let peer = |rank| Some(rank).filter(|&rank| rank < MAX_RANKS);
-        stall.obstacle =
-            awaited.iter().find_map(|&rank| Some((rank, self.group.obstacle_at_home(peer(rank))?)));
-
-        let (waited, settings) =
-            (stall.since.get_or_insert_with(Instant::now).elapsed(), &self.group.job().settings);
-        if waited >= settings.warn_after
-            && settings.log >= log::Level::Warn
-            && !std::mem::replace(&mut stall.has_warned, true)
-        {
-            let (call, team, awaited) = (
-                self.site().call,
-                self.group.name(),
-                Vec::from_iter(awaited.into_iter().filter_map(peer)),
-            );
-            let awaited = RankList(&awaited);
-            log::line(
-                self.group.job_rank(self.group.rank()),
-                format_args!(
-                    "{call} on team \"{team}\" has waited {waited:.1?} on the device for {awaited}"
-                ),
-            );
-        }
+        let awaited = Vec::from_iter((0..=MAX_RANKS).filter(is_stalled).map(peer));
+        vigil.review(&self.group, self.site(), &awaited);
     }
 
     fn site(&self) -> Site {
@@ -136,9 +101,7 @@ impl Watch {
                 (rank, Signature(join_signature([a, b, c, d]))),
                 (peer as usize, Signature(join_signature([w, x, y, z]))),
             ),
-            Status::OUT_OF_BOUNDS => aborted(
-                "a kernel gave an offset, count, rank or address outside its symmetric array",
-            ),
+            Status::OUT_OF_BOUNDS => aborted(OUT_OF_BOUNDS),
             _ => {
                 // That peer's own watchdog is about to say why.
                 thread::sleep(5 * TICK);

@@ -1,4 +1,4 @@
-//! The suite's calls on a GPU. `TEST_BACKEND` is `hip` or `cuda`.
+//! The suite's calls on a device. `TEST_BACKEND` names its backend.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -15,7 +15,7 @@ use crate::support::job::{Launch, variable};
 
 const SCRATCH: usize = 1 << 20;
 
-pub struct Gpu<'a> {
+pub struct OnDevice<'a> {
     pub world: &'a Team,
     pub team: DeviceTeam,
     pub stream: Stream,
@@ -23,12 +23,14 @@ pub struct Gpu<'a> {
 }
 
 /// Ranks are threads, each with a stream.
-pub fn on_streams(launch: Launch, case: fn(&Gpu) -> Result<()>) {
+#[cfg(all(feature = "hip", feature = "cuda"))]
+pub fn on_streams(launch: Launch, case: fn(&OnDevice) -> Result<()>) {
     crate::on_threads(launch.set("CUDA_DEVICE_MAX_CONNECTIONS", 32), |world| run(world, case));
 }
 
 /// Processes that share a GPU take turns of milliseconds on it, so only small teams are tried.
-pub fn on_processes(launch: Launch, case: fn(&Gpu) -> Result<()>) {
+#[cfg(all(feature = "hip", feature = "cuda"))]
+pub fn on_processes(launch: Launch, case: fn(&OnDevice) -> Result<()>) {
     if (2..=4).contains(&launch.size) {
         let size = if launch.size == 4 { 2 } else { launch.size };
         let scale = variable::<f64>("TEST_SCALE").unwrap_or(0.05) / 20.0;
@@ -39,22 +41,26 @@ pub fn on_processes(launch: Launch, case: fn(&Gpu) -> Result<()>) {
     }
 }
 
-fn run(world: &Team, case: fn(&Gpu) -> Result<()>) -> Result<()> {
-    let gpu = Gpu::new(world)?;
-    case(&gpu)?;
+/// Each call on an NPU is many runtime calls, so the repeats are fewer.
+#[cfg(feature = "acl")]
+pub fn on_npus(launch: Launch) -> Launch {
+    launch
+        .set("TEST_BACKEND", "acl")
+        .set("TEST_SCALE", variable::<f64>("TEST_SCALE").unwrap_or(0.05) / 25.0)
+}
+
+pub fn run(world: &Team, case: fn(&OnDevice) -> Result<()>) -> Result<()> {
+    let device = OnDevice::new(world)?;
+    case(&device)?;
     // Freeing memory waits for the device, so it must not overlap a peer's last call.
-    gpu.team.synchronize(&gpu.stream).and_then(|()| world.barrier())?;
-    gpu.team.close(&gpu.stream)?;
+    device.team.synchronize(&device.stream).and_then(|()| world.barrier())?;
+    device.team.close(&device.stream)?;
     world.barrier()
 }
 
-impl<'a> Gpu<'a> {
+impl<'a> OnDevice<'a> {
     pub fn new(world: &'a Team) -> Result<Self> {
-        let backend = match variable::<String>("TEST_BACKEND").as_deref() {
-            Some("hip") => device::Backend::Hip,
-            Some("cuda") => device::Backend::Cuda,
-            other => panic!("TEST_BACKEND is {other:?}"),
-        };
+        let backend: device::Backend = variable("TEST_BACKEND").expect("TEST_BACKEND names none");
         let team = DeviceTeam::new(world, backend, world.rank() % backend.devices()?)?;
         Ok(Self {
             world,
@@ -101,7 +107,7 @@ fn number<S: Scalar>(signal: Signal<S>) -> Signal<Number<'static>> {
     }
 }
 
-impl Backend for Gpu<'_> {
+impl Backend for OnDevice<'_> {
     type Memory = DeviceArray;
 
     fn team(&self) -> &Team {
@@ -139,7 +145,7 @@ impl Backend for Gpu<'_> {
     }
 }
 
-impl Lower for Gpu<'_> {
+impl Lower for OnDevice<'_> {
     type Window<T: Element> = DeviceArray;
 
     fn window<T: Element>(&self, count: usize) -> Result<DeviceArray> {

@@ -1,0 +1,34 @@
+//! The Ascend backend of symcoll. It has no kernels: every call becomes copies, value waits and
+//! the vendor's operators on the caller's stream, and a host thread does what those cannot.
+//!
+//! The vendor's libraries are loaded at run time, so building needs no SDK. Programs use the
+//! `symcoll` crate instead.
+
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
+pub mod api;
+#[allow(unsafe_code)]
+mod device;
+mod errands;
+mod executor;
+mod hands;
+mod member;
+#[allow(unsafe_code)]
+mod npu;
+mod one_sided;
+#[allow(unsafe_code)]
+mod operators;
+mod probe;
+mod proxy;
+#[allow(unsafe_code)]
+mod queue;
+mod reducer;
+mod staging;
+mod track;
+
+pub use executor::{Collective, Executor};
+pub use hands::Exclusively;
+pub use member::Member;
+pub use npu::Npu;
+pub use staging::{STAGING, TILE};

@@ -1,0 +1,146 @@
+//! One NPU, as this process sees it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use symcoll_core::{Error, Result, lock};
+use symcoll_device::call;
+use symcoll_device::loader::{Function, Handle, handle};
+
+use crate::api::{Api, Runtime, text};
+
+/// An NPU. It stays open for as long as the process lives.
+pub struct Npu {
+    pub(crate) api: &'static Api,
+    pub(crate) ordinal: i32,
+    pub(crate) physical_id: i32,
+    pub(crate) name: String,
+    /// The default context, which the frameworks use too.
+    context: usize,
+    /// The ordinals of the devices that it has been allowed to reach.
+    reachable: Mutex<BTreeSet<i32>>,
+}
+
+impl Npu {
+    /// How many devices there are. A missing library, or none at all, is an error.
+    pub fn count() -> Result<usize> {
+        let (api, mut count) = (Api::get()?, 0);
+        // SAFETY: it fills one integer.
+        unsafe { call!(api, api.runtime.device_count, &mut count) }?;
+        (count > 0).then_some(count as usize).ok_or_else(|| Error::Device("there is no NPU".into()))
+    }
+
+    /// The device with `ordinal`.
+    pub fn open(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &Npu>> = Mutex::new(BTreeMap::new());
+        let (api, count) = (Api::get()?, Self::count()?);
+        if ordinal >= count {
+            return Err(Error::Device(format!("there is no NPU {ordinal} among {count}")));
+        }
+        let mut open = lock(&OPEN);
+        if let Some(npu) = open.get(&ordinal) {
+            return Ok(npu);
+        }
+        let (number, mut physical_id) = (ordinal as i32, 0);
+        // SAFETY: one call fills an integer, and the last returns null or a static string.
+        let (context, name) = api.keeping_context(|_| unsafe {
+            call!(api, api.runtime.set_device, number)?;
+            call!(api, api.runtime.physical_id, number, &mut physical_id)?;
+            Ok((api.current_context(), text((api.runtime.chip_name.call)())))
+        })?;
+        let (name, reachable) =
+            (name.unwrap_or_else(|| "Ascend".into()), Mutex::new([number].into()));
+        let npu = Self { api, ordinal: number, physical_id, name, context, reachable };
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(npu))))
+    }
+
+    /// Runs `calls` with this device current, and then puts the thread's own back.
+    pub(crate) fn enter<R>(&self, calls: impl FnOnce(&Api) -> Result<R>) -> Result<R> {
+        let api = self.api;
+        if api.current_context() == self.context {
+            return calls(api);
+        }
+        api.keeping_context(|api| api.set_context(self.context).and_then(|()| calls(api)))
+    }
+
+    /// Lets this device copy to and from the one with the ordinal `peer`.
+    pub(crate) fn reach(&self, peer: i32) -> Result<()> {
+        let mut reachable = lock(&self.reachable);
+        if reachable.contains(&peer) {
+            return Ok(());
+        }
+        // SAFETY: the first call fills one integer.
+        self.enter(|api| unsafe {
+            let mut is_linked = 0;
+            call!(api, api.runtime.can_reach, &mut is_linked, self.ordinal, peer)?;
+            if is_linked == 0 {
+                return Err(Error::Device(format!(
+                    "NPU {} has no link to NPU {peer}",
+                    self.ordinal
+                )));
+            }
+            call!(api, api.runtime.enable_peer, peer, 0)
+        })?;
+        reachable.insert(peer);
+        Ok(())
+    }
+}
+
+impl Api {
+    /// Zero if this thread has none, which the runtime reports as an error.
+    fn current_context(&self) -> usize {
+        let mut context = std::ptr::null_mut();
+        // SAFETY: it fills one handle.
+        let found = unsafe { call!(self, self.runtime.current_context, &mut context) };
+        found.map_or(0, |()| context.expose_provenance())
+    }
+
+    fn set_context(&self, context: usize) -> Result<()> {
+        // SAFETY: every context here is one that the runtime gave.
+        unsafe { call!(self, self.runtime.set_context, handle(context)) }
+    }
+
+    /// A thread that had no context keeps the one that `calls` sets: the runtime cannot unset it.
+    fn keeping_context<R>(&self, calls: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        let earlier = self.current_context();
+        let outcome = calls(self);
+        if earlier == 0 { outcome } else { self.set_context(earlier).and(outcome) }
+    }
+}
+
+type Destructor = fn(&Runtime) -> Function<unsafe extern "C" fn(Handle) -> c_int>;
+
+/// One of the runtime's objects, and how to destroy it.
+pub(crate) struct Owned {
+    npu: &'static Npu,
+    number: usize,
+    destructor: Destructor,
+}
+
+impl Owned {
+    pub fn create(
+        npu: &'static Npu,
+        destructor: Destructor,
+        create: impl FnOnce(&Api, &mut Handle) -> Result<()>,
+    ) -> Result<Self> {
+        npu.enter(|api| {
+            let mut created = std::ptr::null_mut();
+            create(api, &mut created)?;
+            Ok(Self { npu, number: created.expose_provenance(), destructor })
+        })
+    }
+
+    pub fn handle(&self) -> Handle {
+        handle(self.number)
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the object was made to go with this destructor, and is not used again.
+        let _ = self
+            .npu
+            .enter(|api| unsafe { call!(api, (self.destructor)(&api.runtime), self.handle()) });
+    }
+}

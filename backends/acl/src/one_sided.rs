@@ -1,0 +1,112 @@
+//! Sorts the one-sided calls into those that a stream can do, and errands for the host.
+
+use std::sync::Arc;
+
+use symcoll_core::{Cmp, DType, Result};
+use symcoll_cpu::Site;
+use symcoll_device::Stream;
+use symcoll_device::calls::{Atomic, Change, Element, Extent, Number, OneSided, Query, Transfer};
+
+use crate::Member;
+use crate::hands::Hands;
+use crate::queue::{Queue, Until};
+
+/// The families of one-sided calls, and whether each is native.
+pub(crate) const OPERATIONS: [(&str, bool); 7] = [
+    ("put and get", true),
+    ("signal set", true),
+    (
+        "wait_until on a 64-bit integer, with ==, >=, > or != 0, if the value seen is not asked for",
+        true,
+    ),
+    ("signal add", false),
+    ("every other wait and test", false),
+    ("atomics", false),
+    ("any call with an offset, count or value in device memory", false),
+];
+
+const CALL: Site = Site { call: "a one-sided call", sequence: None };
+const WAIT: Site = Site { call: "wait_until", sequence: None };
+
+impl Member {
+    /// Puts `call` on `stream`. It waits for neither the device nor a peer.
+    pub fn one_sided(&self, call: &OneSided, stream: &Stream) -> Result<()> {
+        self.npu.queue(stream, |queue| {
+            queue.refuse_capture()?;
+            match *call {
+                OneSided::Transfer(call) => {
+                    self.transfer(queue, call).and_then(|()| self.signal(queue, call.signal))
+                }
+                OneSided::Signal(call) => self.signal(queue, call),
+                OneSided::Atomic(call) => self.once(queue, move |hands| hands.atomic(&call)),
+                OneSided::Query(call) => match native_wait(&call) {
+                    Some((word, conditions)) => self.proxy.wait(queue, WAIT, word, &conditions),
+                    None => {
+                        self.proxy.errand(queue, WAIT, Arc::new(move |hands| hands.query(&call)))
+                    }
+                },
+            }
+        })
+    }
+
+    fn transfer(&self, queue: &Queue, call: Transfer) -> Result<()> {
+        let count = call.count.known();
+        match count
+            .and_then(|count| Some((known(call.target, count)?, known(call.source, count)?, count)))
+        {
+            Some((target, source, count)) => {
+                queue.copy(target, source, (count * call.size) as usize)
+            }
+            None => self.once(queue, move |hands| hands.transfer(&call)),
+        }
+    }
+
+    fn signal(&self, queue: &Queue, call: Atomic) -> Result<()> {
+        match (call.change, known(call.element, 1), value(call.operand, call.element)) {
+            (Change::None, ..) => Ok(()),
+            (Change::Store, Some(target), Some(value)) => {
+                self.proxy.store(queue, target, value, call.element.kind.dtype().size())
+            }
+            _ => self.once(queue, move |hands| hands.atomic(&call)),
+        }
+    }
+
+    fn once(
+        &self,
+        queue: &Queue,
+        errand: impl Fn(&Hands) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.proxy.errand(queue, CALL, Arc::new(move |hands| errand(hands).map(|()| true)))
+    }
+}
+
+fn known(element: Element, count: u64) -> Option<u64> {
+    element.address(element.index.known()?, count)
+}
+
+fn value(number: Number, element: Element) -> Option<u64> {
+    number.known().map(|_| number.converted(element.kind.dtype()).bits)
+}
+
+/// The word, and the conditions on it in turn, that make up `call`, if a stream can wait for it.
+fn native_wait(call: &Query) -> Option<(u64, Vec<Until>)> {
+    let (dtype, value) = (call.elements.kind.dtype(), value(call.operand, call.elements)?);
+    if call.extent != Extent::One || call.result != 0 || !matches!(dtype, DType::U64 | DType::I64) {
+        return None;
+    }
+    let least = match Cmp::from_repr(call.cmp as usize)? {
+        Cmp::Eq => return Some((known(call.elements, 1)?, vec![Until::Equals(value)])),
+        Cmp::Ne if value == 0 => return Some((known(call.elements, 1)?, vec![Until::NotZero])),
+        Cmp::Ge => value,
+        Cmp::Gt => value.checked_add(1)?,
+        _ => return None,
+    };
+    // The runtime compares by difference. With both sides below 2^63, that cannot pass too soon.
+    let conditions = match (dtype, i64::try_from(least).ok()?) {
+        (DType::U64, 0) => vec![],
+        (DType::U64, 1) => vec![Until::NotZero],
+        (DType::U64, _) => vec![Until::Reaches(least)],
+        _ => vec![Until::NotNegative, Until::Reaches(least)],
+    };
+    Some((known(call.elements, 1)?, conditions))
+}

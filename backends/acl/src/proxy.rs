@@ -1,0 +1,280 @@
+//! The host thread. It runs the errands at which streams stop, and watches every wait, since a
+//! value wait has no timeout. Once the team has failed, it releases them all.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use symcoll_core::steps::LINE;
+use symcoll_core::{Cause, Error, Result, lock};
+use symcoll_cpu::{Site, Vigil};
+use symcoll_device::{Allocation, Device, MAX_RANKS, Stream};
+
+use crate::hands::Hands;
+use crate::queue::{Queue, Spot, Until};
+use crate::track::{Errand, Reason, Stop, Track, Words};
+use crate::{Npu, staging};
+
+/// The most streams that have a team's work under way at once.
+const MAX_TRACKS: usize = 2048;
+/// The time between checks on the peers.
+const TICK: Duration = Duration::from_millis(10);
+/// The longest pause between looks at an errand.
+const POLL: Duration = Duration::from_millis(1);
+
+/// A collective's wait for its peers' flags.
+#[derive(Clone)]
+pub(crate) struct Meeting {
+    pub site: Site,
+    pub ranks: Range<usize>,
+    pub progress: u64,
+    /// What this rank's own flag holds once its stream has come this far.
+    pub after: u64,
+}
+
+#[derive(Default)]
+struct Books {
+    tracks: Vec<Track>,
+    meetings: VecDeque<Meeting>,
+    has_news: bool,
+    is_dismissed: bool,
+}
+
+pub(crate) struct Proxy {
+    shared: Arc<(Mutex<Books>, Condvar)>,
+    thread: Option<JoinHandle<()>>,
+    words: Allocation,
+}
+
+impl Proxy {
+    /// `flags` is the address of this rank's own.
+    pub fn start(npu: &'static Npu, hands: Hands, flags: u64, stream: &Stream) -> Result<Self> {
+        let (words, shared) = (npu.allocate(MAX_TRACKS * Words::BYTES)?, Arc::default());
+        stream.zero(words.address(), MAX_TRACKS * Words::BYTES)?;
+        let (vigils, meeting) = Default::default();
+        let worker = Worker {
+            shared: Arc::clone(&shared),
+            hands,
+            words: words.address(),
+            flags,
+            vigils,
+            meeting,
+        };
+        let thread = thread::Builder::new().name("symcoll-proxy".into()).spawn(|| worker.run());
+        let thread = thread
+            .map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))?;
+        Ok(Self { shared, thread: Some(thread), words })
+    }
+
+    pub fn expect(&self, meeting: Meeting) {
+        lock(&self.shared.0).meetings.push_back(meeting);
+    }
+
+    /// Holds the stream until the host has done `errand`.
+    pub fn errand(&self, queue: &Queue, site: Site, errand: Errand) -> Result<()> {
+        self.on_track(queue, |mark, words| {
+            let ticket = mark(Some((site, Reason::Errand(errand))))?;
+            queue.wait(words.gate, Until::Reaches(ticket))
+        })
+    }
+
+    /// Has the stream wait by itself for each of `conditions` on `word`.
+    pub fn wait(&self, queue: &Queue, site: Site, word: u64, conditions: &[Until]) -> Result<()> {
+        self.on_track(queue, |mark, _| {
+            for &until in conditions {
+                mark(Some((site, Reason::Word(word, until))))?;
+                queue.wait(word, until)?;
+            }
+            mark(None).map(drop)
+        })
+    }
+
+    /// Has the stream write the low `bytes` of `value` to any rank. A value write reaches only this one.
+    pub fn store(&self, queue: &Queue, target: u64, value: u64, bytes: usize) -> Result<()> {
+        self.on_track(queue, |mark, words| {
+            queue.write(words.value, value)?;
+            queue.copy(target, words.value, bytes)?;
+            mark(None).map(drop)
+        })
+    }
+
+    /// `tasks` gets a function that has the stream write its next ticket, and notes any stop there.
+    fn on_track(
+        &self,
+        queue: &Queue,
+        tasks: impl FnOnce(&dyn Fn(Option<(Site, Reason)>) -> Result<u64>, Words) -> Result<()>,
+    ) -> Result<()> {
+        let ((books, news), stream) = (&*self.shared, queue.stream.addr());
+        let (index, turn) = lock(books).assign(stream)?;
+        let (_turn, words) = (lock(&turn), Words::of(self.words.address(), index));
+        let mark = |stop: Option<(Site, Reason)>| {
+            let mut books = lock(books);
+            if let Some((_, Reason::Errand(_))) = stop {
+                books.has_news = true;
+                news.notify_one();
+            }
+            let track = &mut books.tracks[index];
+            track.issued += 1;
+            let ticket = track.issued;
+            track.stops.extend(stop.map(|(site, reason)| Stop { ticket, site, reason }));
+            // A full stream blocks the caller until the host thread has made room in it.
+            drop(books);
+            queue.write(words.progress, ticket).map(|()| ticket)
+        };
+        tasks(&mark, words)
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        lock(&self.shared.0).is_dismissed = true;
+        self.shared.1.notify_one();
+        drop(self.thread.take().map(JoinHandle::join));
+    }
+}
+
+impl Books {
+    fn assign(&mut self, stream: usize) -> Result<(usize, Arc<Mutex<()>>)> {
+        let tracks = &mut self.tracks;
+        let own = tracks.iter().position(|track| track.stream == stream);
+        let index = own.or_else(|| tracks.iter().position(Track::is_idle)).unwrap_or(tracks.len());
+        if index == MAX_TRACKS {
+            return Err(Error::Exhausted(format!(
+                "{MAX_TRACKS} streams have this team's work, which is the limit"
+            )));
+        }
+        tracks.resize_with(tracks.len().max(index + 1), Track::default);
+        tracks[index].stream = stream;
+        Ok((index, Arc::clone(&tracks[index].turn)))
+    }
+}
+
+struct Worker {
+    shared: Arc<(Mutex<Books>, Condvar)>,
+    hands: Hands,
+    words: u64,
+    flags: u64,
+    /// By track: the ticket at which it was last found waiting.
+    vigils: Vec<(u64, Vigil)>,
+    /// Likewise for the oldest meeting, by its progress.
+    meeting: (u64, Vigil),
+}
+
+impl Worker {
+    fn run(mut self) {
+        let shared = Arc::clone(&self.shared);
+        let (mut last_news, mut last_review) = (Instant::now(), Instant::now());
+        loop {
+            let is_review = last_review.elapsed() >= TICK;
+            if is_review {
+                last_review = Instant::now();
+            }
+            let has_moved = self.look(is_review).unwrap_or_else(|error| {
+                let group = &self.hands.group;
+                let cause = Cause::Aborted { rank: group.rank(), reason: error.to_string() };
+                group.fail("a call on the device".into(), cause);
+                false
+            });
+            let mut books = lock(&shared.0);
+            if books.is_dismissed {
+                return;
+            }
+            if has_moved | std::mem::take(&mut books.has_news) {
+                last_news = Instant::now();
+                continue;
+            }
+            let is_polling = books.tracks.iter().any(Track::has_errand);
+            let pause = if is_polling { POLL.min(last_news.elapsed() / 8) } else { TICK };
+            drop(shared.1.wait_timeout(books, pause));
+        }
+    }
+
+    /// Attends to every stream that has stopped, and says whether one could go on.
+    fn look(&mut self, is_review: bool) -> Result<bool> {
+        let mut has_moved = false;
+        for (index, stop) in self.stopped()? {
+            let has_failed = self.hands.group.check().is_err();
+            let is_over = match &stop.reason {
+                Reason::Errand(errand) => has_failed || errand(&self.hands)?,
+                &Reason::Word(word, until) if has_failed => {
+                    self.hands.write(Spot::own(word), &[until.witness()]).map(|()| true)?
+                }
+                &Reason::Word(word, until) => {
+                    !is_review || until.holds(self.hands.read(Spot::own(word), 1)?[0])
+                }
+            };
+            if is_over && matches!(stop.reason, Reason::Errand(_)) {
+                self.hands.write(Spot::own(Words::of(self.words, index).gate), &[stop.ticket])?;
+                lock(&self.shared.0).tracks[index].stops.pop_front();
+                has_moved = true;
+            } else if is_review && !is_over {
+                self.vigils.resize_with(self.vigils.len().max(index + 1), Default::default);
+                review(&self.hands, &mut self.vigils[index], stop.ticket, stop.site, &[None]);
+            }
+        }
+        if is_review {
+            self.review_meetings()?;
+        }
+        Ok(has_moved)
+    }
+
+    fn stopped(&self) -> Result<Vec<(usize, Stop)>> {
+        let busy = lock(&self.shared.0).tracks.iter().rposition(|track| !track.is_idle());
+        let stride = Words::BYTES / size_of::<u64>();
+        let words = self
+            .hands
+            .read::<u64>(Spot::own(self.words), busy.map_or(0, |last| last + 1) * stride)?;
+        let mut books = lock(&self.shared.0);
+        let tracks = books.tracks.iter_mut().zip(words.into_iter().step_by(stride)).enumerate();
+        Ok(tracks
+            .filter_map(|(index, (track, reached))| Some((index, track.locate(reached)?)))
+            .collect())
+    }
+
+    fn review_meetings(&mut self) -> Result<()> {
+        let (books, group) = (&self.shared.0, &self.hands.group);
+        let Some(last) = lock(books).meetings.back().map(|meeting| meeting.progress) else {
+            return Ok(());
+        };
+        if group.check().is_err() {
+            // A live peer's stream may yet write a lower value, so this is done at every tick.
+            let beyond = [last.wrapping_add(1 << 62); staging::FLAGS / size_of::<u64>()];
+            return self.hands.write(Spot::own(self.flags), &beyond);
+        }
+        let lines =
+            self.hands.read::<[u64; LINE / size_of::<u64>()]>(Spot::own(self.flags), MAX_RANKS)?;
+        let is_at = |rank: usize, progress| Until::Reaches(progress).holds(lines[rank][0]);
+        let awaited = |meeting: &Meeting| {
+            let is_late = |&rank: &usize| rank != group.rank() && !is_at(rank, meeting.progress);
+            Vec::from_iter(meeting.ranks.clone().filter(is_late).map(Some))
+        };
+        let mut books = lock(books);
+        while books.meetings.pop_front_if(|oldest| awaited(oldest).is_empty()).is_some() {}
+        if let Some(oldest) =
+            books.meetings.front().filter(|oldest| is_at(group.rank(), oldest.after))
+        {
+            review(&self.hands, &mut self.meeting, oldest.progress, oldest.site, &awaited(oldest));
+        }
+        Ok(())
+    }
+}
+
+/// Notes that a stream is at the wait called `id`, and fails the team if that cannot or must not go on.
+fn review(
+    hands: &Hands,
+    watched: &mut (u64, Vigil),
+    id: u64,
+    site: Site,
+    awaited: &[Option<usize>],
+) {
+    if watched.0 != id {
+        *watched = (id, Vigil::default());
+    }
+    let (group, after) = (&hands.group, hands.group.timeout());
+    if !awaited.is_empty() && watched.1.review(group, site, awaited) >= after {
+        let awaited = awaited.iter().flatten().copied().collect();
+        group.fail(site, Cause::Timeout { rank: group.rank(), after, awaited });
+    }
+}

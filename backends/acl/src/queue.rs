@@ -1,0 +1,153 @@
+//! The tasks that the runtime can put on a stream. It checks their addresses.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use symcoll_core::{Error, Result};
+use symcoll_device::loader::{Handle, handle};
+use symcoll_device::{Stream, call};
+
+use crate::Npu;
+use crate::api::*;
+
+/// A stream, while its device is current.
+pub(crate) struct Queue<'a> {
+    pub api: &'a Api,
+    pub stream: Handle,
+}
+
+/// An address, and whether it is in this rank's own memory. Only a copy may name a peer's.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Spot {
+    pub address: u64,
+    pub is_own: bool,
+}
+
+impl Spot {
+    pub fn own(address: u64) -> Self {
+        Self { address, is_own: true }
+    }
+
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { address: self.address + bytes as u64, ..self }
+    }
+}
+
+/// What a stream can wait for in a 64-bit word.
+#[derive(Clone, Copy)]
+pub(crate) enum Until {
+    /// The word, less this, is not negative as an `i64`.
+    Reaches(u64),
+    Equals(u64),
+    NotZero,
+    NotNegative,
+}
+
+impl Until {
+    pub fn holds(self, word: u64) -> bool {
+        match self {
+            Self::Reaches(value) => word.wrapping_sub(value) as i64 >= 0,
+            Self::Equals(value) => word == value,
+            Self::NotZero => word != 0,
+            Self::NotNegative => word as i64 >= 0,
+        }
+    }
+
+    /// A word for which it holds.
+    pub fn witness(self) -> u64 {
+        if let Self::Reaches(value) | Self::Equals(value) = self { value } else { 1 }
+    }
+}
+
+impl Npu {
+    pub(crate) fn queue<R>(
+        &self,
+        stream: &Stream,
+        tasks: impl FnOnce(&Queue) -> Result<R>,
+    ) -> Result<R> {
+        self.enter(|api| tasks(&Queue { api, stream: handle(stream.raw()) }))
+    }
+}
+
+impl Queue<'_> {
+    /// A replayed wait would find the flags of its first run, and pass at once.
+    pub fn refuse_capture(&self) -> Result<()> {
+        let (api, mut status, mut model) = (self.api, ACL_MODEL_RI_CAPTURE_STATUS_NONE, null_mut());
+        // The default stream can be neither captured nor asked.
+        if !self.stream.is_null() {
+            // SAFETY: it fills one integer and one handle.
+            unsafe {
+                call!(api, api.runtime.capture_status, self.stream, &mut status, &mut model)
+            }?;
+        }
+        let captured = || Error::Invalid("calls on an NPU cannot be captured in a graph".into());
+        (status == ACL_MODEL_RI_CAPTURE_STATUS_NONE).then_some(()).ok_or_else(captured)
+    }
+
+    /// One end is on this device.
+    pub fn copy(&self, target: u64, source: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 || target == source {
+            return Ok(());
+        }
+        let (api, kind) = (self.api, ACL_MEMCPY_DEVICE_TO_DEVICE);
+        // SAFETY: it touches no memory of the host's.
+        unsafe {
+            call!(api, api.runtime.copy, at(target), bytes, at(source), bytes, kind, self.stream)
+        }
+    }
+
+    /// Copies to every target. A peer's bytes go on to other peers from this rank's copy of them.
+    pub fn spread(&self, source: Spot, targets: &[Spot], bytes: usize) -> Result<()> {
+        let relay = targets.iter().find(|target| target.is_own).filter(|_| !source.is_own);
+        let relay = *relay.unwrap_or(&source);
+        self.copy(relay.address, source.address, bytes)?;
+        let mut rest = targets.iter().filter(|&&target| target != source);
+        rest.try_for_each(|target| self.copy(target.address, relay.address, bytes))
+    }
+
+    pub fn write(&self, word: u64, value: u64) -> Result<()> {
+        // SAFETY: it touches no memory of the host's.
+        unsafe { call!(self.api, self.api.runtime.write_value, at(word), value, 0, self.stream) }
+    }
+
+    /// The wait has no timeout, so the [`Proxy`](crate::proxy::Proxy) must know of it.
+    pub fn wait(&self, word: u64, until: Until) -> Result<()> {
+        let (value, how) = match until {
+            Until::Reaches(value) => (value, ACL_STREAM_WAIT_VALUE_GEQ),
+            Until::Equals(value) => (value, ACL_STREAM_WAIT_VALUE_EQ),
+            Until::NotZero => (u64::MAX, ACL_STREAM_WAIT_VALUE_AND),
+            Until::NotNegative => (i64::MAX as u64, ACL_STREAM_WAIT_VALUE_NOR),
+        };
+        // SAFETY: it touches no memory of the host's.
+        unsafe { call!(self.api, self.api.runtime.wait_value, at(word), value, how, self.stream) }
+    }
+
+    /// Combines `operand` into `total`. Both are on this device.
+    pub fn reduce(
+        &self,
+        (kind, dtype): (c_int, c_int),
+        total: u64,
+        operand: u64,
+        bytes: usize,
+    ) -> Result<()> {
+        let (api, bytes) = (self.api, bytes as u64);
+        // SAFETY: it touches no memory of the host's.
+        unsafe {
+            call!(
+                api,
+                api.runtime.reduce,
+                at(total),
+                at(operand),
+                bytes,
+                kind,
+                dtype,
+                self.stream,
+                null_mut()
+            )
+        }
+    }
+}
+
+pub(crate) fn at(address: u64) -> Handle {
+    handle(address as usize)
+}

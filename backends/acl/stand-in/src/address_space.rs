@@ -1,0 +1,193 @@
+//! What each of the caller's addresses refers to, and whether queued work uses it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, RwLock};
+
+use memmap2::MmapRaw;
+
+use crate::allocation::Allocation;
+use crate::call::{Result, invalid, require};
+use crate::device::{self, Device};
+use crate::ledger::LIVE;
+
+pub const GRANULE: usize = 2 << 20;
+/// These lie above anything that the host maps, so dereferencing one faults.
+const DEVICE_ADDRESSES: Range<usize> = 1 << 48..1 << 56;
+
+static REGIONS: RwLock<BTreeMap<usize, Arc<Region>>> = RwLock::new(BTreeMap::new());
+
+/// Device addresses that have never been used, and that other processes are unlikely to use.
+pub fn fresh_addresses(bytes: usize) -> usize {
+    static NEXT: LazyLock<AtomicUsize> =
+        LazyLock::new(|| (DEVICE_ADDRESSES.start + fastrand::usize(..1 << 24) * GRANULE).into());
+    NEXT.fetch_add(bytes.next_multiple_of(GRANULE) + GRANULE, SeqCst)
+}
+
+pub enum Backing {
+    Pinned(MmapRaw),
+    Allocated(Allocation),
+    Mapped { allocation: Arc<Allocation>, imported_to: Option<Device> },
+}
+
+impl Backing {
+    fn allocation(&self) -> Option<&Allocation> {
+        match self {
+            Self::Pinned(_) => None,
+            Self::Allocated(allocation) => Some(allocation),
+            Self::Mapped { allocation, .. } => Some(allocation),
+        }
+    }
+
+    fn data_and_bytes(&self) -> (*mut u8, usize) {
+        match self {
+            Self::Pinned(pages) => (pages.as_mut_ptr(), pages.len()),
+            Self::Allocated(allocation) => (allocation.data(), allocation.bytes()),
+            Self::Mapped { allocation, .. } => (allocation.data(), allocation.bytes()),
+        }
+    }
+}
+
+struct Region {
+    addresses: Range<usize>,
+    backing: Backing,
+    /// The spans of unfinished work that lie in it.
+    users: AtomicUsize,
+}
+
+pub fn insert(start: usize, backing: Backing) {
+    let addresses = start..start + backing.data_and_bytes().1;
+    let region = Region { addresses, backing, users: AtomicUsize::new(0) };
+    REGIONS.write().unwrap().insert(start, Arc::new(region));
+    LIVE.add(1);
+}
+
+/// Removes the region at `start`, which must be of the kind that the function `maker` makes.
+pub fn remove(start: usize, maker: &str, is_its_kind: fn(&Backing) -> bool) -> Result {
+    let mut regions = REGIONS.write().unwrap();
+    let region = regions.get(&start).filter(|region| is_its_kind(&region.backing));
+    let region = region.ok_or_else(|| invalid!("{start:#x} is not live memory from {maker}"))?;
+    require!(region.users.load(SeqCst) == 0, "queued work still uses the memory at {start:#x}");
+    regions.remove(&start);
+    LIVE.subtract(1);
+    Ok(())
+}
+
+pub fn any_within(addresses: Range<usize>) -> bool {
+    let regions = REGIONS.read().unwrap();
+    let last = regions.range(..addresses.end).next_back();
+    last.is_some_and(|(_, region)| region.addresses.end > addresses.start)
+}
+
+/// Where memory is, as one device sees it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Pageable,
+    Pinned,
+    Local,
+    /// On another device, or imported from another process.
+    Peer,
+}
+
+/// Bytes that a piece of work uses. Until it is dropped or released, freeing them is a violation.
+pub struct Span {
+    address: usize,
+    pub bytes: usize,
+    pub place: Place,
+    /// None for pageable memory.
+    region: Option<Arc<Region>>,
+    released: bool,
+}
+
+impl Span {
+    /// Any memory that `device` may reach.
+    pub fn new(device: Device, address: usize, bytes: usize) -> Result<Self> {
+        require!(address != 0, "an address is null");
+        require!(bytes != 0, "a size is 0");
+        let regions = REGIONS.read().unwrap();
+        let region = regions.range(..=address).next_back().map(|(_, region)| region);
+        let Some(region) = region.filter(|region| region.addresses.contains(&address)) else {
+            require!(!DEVICE_ADDRESSES.contains(&address), "{address:#x} has no memory behind it");
+            let place = Place::Pageable;
+            return Ok(Self { address, bytes, place, region: None, released: false });
+        };
+        let room = region.addresses.end - address;
+        require!(bytes <= room, "{bytes} bytes at {address:#x}, where only {room} are allocated");
+        let place = match (&region.backing, region.backing.allocation().map(Allocation::device)) {
+            (_, None) => Place::Pinned,
+            (&Backing::Mapped { imported_to: Some(importer), .. }, Some(owner)) => {
+                device::require_access(device, importer)?;
+                device::require_access(device, owner).map(|()| Place::Peer)?
+            }
+            (_, Some(owner)) if owner == device => Place::Local,
+            (_, Some(owner)) => device::require_access(device, owner).map(|()| Place::Peer)?,
+        };
+        region.users.fetch_add(1, SeqCst);
+        Ok(Self { address, bytes, place, region: Some(region.clone()), released: false })
+    }
+
+    /// Memory of `device` itself.
+    pub fn local(device: Device, address: usize, bytes: usize, alignment: usize) -> Result<Self> {
+        let span = Self::new(device, address, bytes)?;
+        let place = span.place;
+        require!(place == Place::Local, "{address:#x} is {place:?} memory, not device {device}'s");
+        require!(address.is_multiple_of(alignment), "{address:#x} is not aligned to {alignment}");
+        Ok(span)
+    }
+
+    /// Where the bytes really are. They stay mapped as long as the span lasts.
+    pub fn pointer(&self) -> *mut u8 {
+        match &self.region {
+            Some(region) => region
+                .backing
+                .data_and_bytes()
+                .0
+                .wrapping_add(self.address - region.addresses.start),
+            None => std::ptr::with_exposed_provenance_mut(self.address),
+        }
+    }
+
+    pub fn on_host(&self) -> bool {
+        matches!(self.place, Place::Pageable | Place::Pinned)
+    }
+
+    /// Compares real locations, since one allocation may be mapped twice.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (this, that) = (self.pointer().addr(), other.pointer().addr());
+        this < that + other.bytes && that < this + self.bytes
+    }
+
+    /// Lets the caller free the memory. A flag's write does this first, since whoever sees the flag
+    /// may rightly take the write to be over.
+    pub fn release(&mut self) {
+        if let Some(region) = self.region.as_ref().filter(|_| !self.released) {
+            region.users.fetch_sub(1, SeqCst);
+        }
+        self.released = true;
+    }
+
+    /// Wakes whoever waits for these bytes to change.
+    pub fn announce(&self) {
+        if let Some((allocation, offset)) = self.in_allocation() {
+            allocation.announce(offset, self.bytes);
+        }
+    }
+
+    /// Sleeps until `ready`, which depends on this word of device memory.
+    pub fn wait(&self, ready: impl Fn() -> bool) {
+        let (allocation, offset) = self.in_allocation().expect("only device memory is waited on");
+        allocation.wait(offset, ready);
+    }
+
+    fn in_allocation(&self) -> Option<(&Allocation, usize)> {
+        let region = self.region.as_ref()?;
+        Some((region.backing.allocation()?, self.address - region.addresses.start))
+    }
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

@@ -1,0 +1,66 @@
+//! Events, which make one stream wait for another.
+
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex};
+
+use crate::call::{Out, answer, call, call_to_the_end, require};
+use crate::device::{self, Device};
+use crate::queue::{Position, Queue};
+use crate::registry::{Handle, Registry};
+use crate::stream::Stream;
+
+const SYNC: u32 = 1;
+const STREAM_PROGRESS: u32 = 2;
+const TIME_LINE: u32 = 8;
+
+static EVENTS: Registry<Arc<Event>> = Registry::new("event");
+
+struct Event {
+    device: Device,
+    flags: u32,
+    last_record: Mutex<Option<(Arc<Queue>, Position)>>,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtCreateEventExWithFlag(event: Out<Handle>, flags: u32) -> c_int {
+    let create = || {
+        let device = device::current()?;
+        let known = flags != 0 && flags & !(SYNC | STREAM_PROGRESS | TIME_LINE) == 0;
+        require!(known, "flags {flags:#x} are unsupported");
+        Ok(EVENTS.insert(Arc::new(Event { device, flags, last_record: Mutex::new(None) })))
+    };
+    call("aclrtCreateEventExWithFlag", || answer(event, create))
+}
+
+/// Waits that are already queued still hold.
+#[unsafe(no_mangle)]
+extern "C" fn aclrtDestroyEvent(event: Handle) -> c_int {
+    call_to_the_end("aclrtDestroyEvent", || {
+        device::current()?;
+        EVENTS.remove(event).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtRecordEvent(event: Handle, stream: Handle) -> c_int {
+    call("aclrtRecordEvent", || {
+        let (Stream { device, queue }, event) = (Stream::get(stream)?, EVENTS.get(event)?);
+        require!(event.device == device, "the event is device {}'s, not {device}'s", event.device);
+        let position = queue.submit(|| ());
+        *event.last_record.lock().unwrap() = Some((queue, position));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtStreamWaitEvent(stream: Handle, event: Handle) -> c_int {
+    call("aclrtStreamWaitEvent", || {
+        let (stream, event) = (Stream::get(stream)?, EVENTS.get(event)?);
+        require!(event.flags & SYNC != 0, "the event was created without ACL_EVENT_SYNC");
+        let record = event.last_record.lock().unwrap().clone();
+        if let Some((queue, position)) = record {
+            stream.queue.submit(move || queue.wait_for(position));
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,32 @@
+//! A strict imitation of the Ascend runtime and its operator library, for tests. One file serves as
+//! `libacl_rt.so`, `libnnopbase.so` and `libopapi.so`.
+//!
+//! It refuses what the vendor's reference forbids, and prints each such call to stderr after
+//! `stand-in violation:`. Where chips differ, it is an Atlas A2. Tests inject failures and read
+//! counts through the functions in `ledger`.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `STAND_IN_DEVICES=n` | There are `n` devices, not 8. |
+//! | `STAND_IN_SLOPPY=1` | Floats take the liberties that the reference leaves open. |
+//! | `STAND_IN_CAPTURING` | Every stream claims that it is being captured. |
+//! | `STAND_IN_FAIL=name:nth` | The `nth` call of the function `name` fails. |
+
+mod address_space;
+mod allocation;
+mod arithmetic;
+mod call;
+mod copy;
+mod device;
+mod event;
+mod ledger;
+mod malloc;
+mod operator;
+mod physical;
+mod queue;
+mod reduce;
+mod registry;
+mod stream;
+mod tensor;
+mod value;
+mod virtual_memory;

@@ -1,0 +1,225 @@
+//! Operators. One call plans each and returns an executor, which a second call uses up.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::address_space::Span;
+use crate::arithmetic::{self, Cast, Operation, Type};
+use crate::call::{Out, Result, answer, call, invalid, require};
+use crate::device::{self, Device};
+use crate::registry::{Handle, Registry};
+use crate::stream::Stream;
+use crate::tensor::TENSORS;
+
+const TRUE_DIVISION: c_int = 0;
+const TRUNCATING_DIVISION: c_int = 1;
+/// The reference asks this of every piece that is cut from a larger allocation.
+const WORKSPACE_ALIGNMENT: usize = 64;
+/// What an operator in place asks for beyond room for its result.
+const WORKSPACE_EXTRA: usize = 1024;
+
+static EXECUTORS: Registry<Executor> = Registry::new("executor, which runs only once");
+
+#[derive(Clone, Copy)]
+enum Kernel {
+    Cast(Cast),
+    InPlace(Operation, Type),
+}
+
+#[derive(Clone)]
+struct Executor {
+    kernel: Kernel,
+    device: Device,
+    /// Handles, since the tensors must last until the second call.
+    target: Handle,
+    source: Handle,
+    workspace_bytes: usize,
+    is_kept: Arc<AtomicBool>,
+}
+
+impl Executor {
+    fn cast(source: Handle, element: c_int, target: Handle) -> Result<Self> {
+        let (device, from, to) = (device::current()?, TENSORS.get(source)?, TENSORS.get(target)?);
+        require!(
+            Type::from_code(element)? == to.element,
+            "the output is not of the type asked for"
+        );
+        require!(from.count == to.count, "{} elements cannot become {}", from.count, to.count);
+        let cast = arithmetic::cast(from.element, to.element).ok_or_else(|| {
+            invalid!("the stand-in does not cast {:?} to {:?}", from.element, to.element)
+        })?;
+        Ok(Self {
+            kernel: Kernel::Cast(cast),
+            device,
+            target,
+            source,
+            workspace_bytes: 0,
+            is_kept: Arc::default(),
+        })
+    }
+
+    fn in_place(operation: Operation, target: Handle, source: Handle) -> Result<Self> {
+        let (device, this, other) =
+            (device::current()?, TENSORS.get(target)?, TENSORS.get(source)?);
+        let (element, count) = (this.element, this.count);
+        require!(element == other.element, "the stand-in does not promote types");
+        require!(
+            [1, count].contains(&other.count),
+            "{} elements do not match {count}",
+            other.count
+        );
+        let bitwise = matches!(operation, Operation::And | Operation::Or | Operation::Xor);
+        require!(!bitwise || element == Type::I32, "{operation:?} does not take {element:?}");
+        // The vendor's operators may build their result aside, and then copy it back.
+        let workspace_bytes = this.bytes().saturating_add(WORKSPACE_EXTRA);
+        let kernel = Kernel::InPlace(operation, element);
+        Ok(Self { kernel, device, target, source, workspace_bytes, is_kept: Arc::default() })
+    }
+
+    fn division(target: Handle, source: Handle, mode: c_int) -> Result<Self> {
+        let element = TENSORS.get(target)?.element;
+        let known = matches!(
+            (element, mode),
+            (Type::F32, TRUE_DIVISION) | (Type::I32, TRUNCATING_DIVISION)
+        );
+        require!(known, "the stand-in does not divide {element:?} in mode {mode}");
+        Self::in_place(Operation::Divide, target, source)
+    }
+
+    fn operation(&self) -> Option<Operation> {
+        match self.kernel {
+            Kernel::Cast(_) => None,
+            Kernel::InPlace(operation, _) => Some(operation),
+        }
+    }
+
+    fn submit(self, workspace: usize, offered: usize, stream: Handle) -> Result {
+        let Stream { device, queue } = Stream::get(stream)?;
+        require!(device == self.device, "it was planned on device {}, not {device}", self.device);
+        let target = TENSORS.get(self.target)?.span(device)?;
+        let source = TENSORS.get(self.source)?.span(device)?;
+        let identical = (target.pointer(), target.bytes) == (source.pointer(), source.bytes);
+        require!(identical || !target.overlaps(&source), "the tensors overlap in part");
+
+        let needed = self.workspace_bytes;
+        require!(offered >= needed, "the workspace has {offered} bytes, but {needed} are needed");
+        let workspace = (needed != 0)
+            .then(|| Span::local(device, workspace, needed, WORKSPACE_ALIGNMENT))
+            .transpose()?;
+        let overlaps = |it: &Span| it.overlaps(&target) || it.overlaps(&source);
+        require!(!workspace.as_ref().is_some_and(overlaps), "the workspace overlaps a tensor");
+
+        queue.submit(move || {
+            if let Some(workspace) = &workspace {
+                // Spoils whatever else the caller keeps there.
+                // SAFETY: the span keeps that many bytes mapped.
+                unsafe { workspace.pointer().write_bytes(0, workspace.bytes) };
+            }
+            match self.kernel {
+                Kernel::Cast(cast) => cast(&target, &source),
+                Kernel::InPlace(operation, element) => {
+                    arithmetic::combine(operation, element, &target, &source)
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+/// The stand-in cannot repeat an executor. It lets one be taken over only in order to be destroyed.
+#[unsafe(no_mangle)]
+extern "C" fn aclSetAclOpExecutorRepeatable(executor: Handle) -> c_int {
+    call("aclSetAclOpExecutorRepeatable", || {
+        EXECUTORS.get(executor).map(|it| it.is_kept.store(true, Relaxed))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclDestroyAclOpExecutor(executor: Handle) -> c_int {
+    call("aclDestroyAclOpExecutor", || {
+        require!(
+            EXECUTORS.remove(executor)?.is_kept.load(Relaxed),
+            "the executor is not repeatable"
+        );
+        Ok(())
+    })
+}
+
+fn plan(
+    name: &'static str,
+    workspace_bytes: Out<usize>,
+    handle: Out<Handle>,
+    make: impl FnOnce() -> Result<Executor>,
+) -> c_int {
+    call(name, || {
+        let executor = make()?;
+        answer(workspace_bytes, || Ok(executor.workspace_bytes))?;
+        answer(handle, || Ok(EXECUTORS.insert(executor)))
+    })
+}
+
+/// Exports the second call of each operator. A cast has no operation.
+macro_rules! launchers {
+    ($($name:ident: $operation:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(workspace: usize, bytes: usize, executor: Handle, stream: Handle) -> c_int {
+            // Even a call that fails uses its executor up.
+            let executor = EXECUTORS.remove(executor);
+            call(stringify!($name), || {
+                let executor = executor?;
+                require!(executor.operation() == $operation, "the executor is another operator's");
+                executor.submit(workspace, bytes, stream)
+            })
+        }
+    )*};
+}
+
+launchers! {
+    aclnnCast: None;
+    aclnnInplaceMul: Some(Operation::Multiply);
+    aclnnInplaceDivMod: Some(Operation::Divide);
+    aclnnInplaceBitwiseAndTensor: Some(Operation::And);
+    aclnnInplaceBitwiseOrTensor: Some(Operation::Or);
+    aclnnInplaceBitwiseXorTensor: Some(Operation::Xor);
+}
+
+/// Exports the first call of each operator that takes two tensors and nothing more.
+macro_rules! planners {
+    ($($name:ident: $operation:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(target: Handle, other: Handle, bytes: Out<usize>, executor: Out<Handle>) -> c_int {
+            plan(stringify!($name), bytes, executor, || Executor::in_place($operation, target, other))
+        }
+    )*};
+}
+
+planners! {
+    aclnnInplaceMulGetWorkspaceSize: Operation::Multiply;
+    aclnnInplaceBitwiseAndTensorGetWorkspaceSize: Operation::And;
+    aclnnInplaceBitwiseOrTensorGetWorkspaceSize: Operation::Or;
+    aclnnInplaceBitwiseXorTensorGetWorkspaceSize: Operation::Xor;
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclnnCastGetWorkspaceSize(
+    source: Handle,
+    element: c_int,
+    target: Handle,
+    bytes: Out<usize>,
+    executor: Out<Handle>,
+) -> c_int {
+    plan("aclnnCastGetWorkspaceSize", bytes, executor, || Executor::cast(source, element, target))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclnnInplaceDivModGetWorkspaceSize(
+    target: Handle,
+    other: Handle,
+    mode: c_int,
+    bytes: Out<usize>,
+    executor: Out<Handle>,
+) -> c_int {
+    let make = || Executor::division(target, other, mode);
+    plan("aclnnInplaceDivModGetWorkspaceSize", bytes, executor, make)
+}

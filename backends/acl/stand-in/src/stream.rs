@@ -1,0 +1,93 @@
+//! Streams, and waiting for them.
+
+use std::ffi::c_int;
+use std::sync::{Arc, OnceLock};
+
+use crate::call::{Failure, Out, Result, STREAM_CONTEXT, answer, call, call_to_the_end, require};
+use crate::device::{self, Device, MOST_DEVICES};
+use crate::queue::Queue;
+use crate::registry::{Handle, Registry};
+
+static STREAMS: Registry<Stream> = Registry::new("stream");
+static DEFAULTS: [OnceLock<Stream>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+
+#[derive(Clone)]
+pub struct Stream {
+    pub device: Device,
+    pub queue: Arc<Queue>,
+}
+
+impl Stream {
+    fn start(device: Device) -> Self {
+        Self { device, queue: Queue::start() }
+    }
+
+    /// A stream of the current context. Null is its default stream.
+    pub fn get(handle: Handle) -> Result<Self> {
+        let device = device::current()?;
+        if handle == 0 {
+            return Ok(DEFAULTS[device].get_or_init(|| Self::start(device)).clone());
+        }
+        let stream = STREAMS.get(handle)?;
+        if stream.device != device {
+            let message =
+                format!("the stream is device {}'s, but {device} is current", stream.device);
+            return Err(Failure::violation(STREAM_CONTEXT, message));
+        }
+        Ok(stream)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtCreateStream(stream: Out<Handle>) -> c_int {
+    call("aclrtCreateStream", || {
+        answer(stream, || Ok(STREAMS.insert(Stream::start(device::current()?))))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtDestroyStream(stream: Handle) -> c_int {
+    call_to_the_end("aclrtDestroyStream", || {
+        require!(Stream::get(stream)?.queue.is_drained(), "the stream has not been synchronized");
+        STREAMS.remove(stream)?.queue.close();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtSynchronizeStream(stream: Handle) -> c_int {
+    call_to_the_end("aclrtSynchronizeStream", || Stream::get(stream).map(|it| it.queue.drain()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtSynchronizeDevice() -> c_int {
+    call_to_the_end("aclrtSynchronizeDevice", || {
+        let device = device::current()?;
+        for stream in STREAMS.all().iter().chain(DEFAULTS[device].get()) {
+            if stream.device == device {
+                stream.queue.drain();
+            }
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclmdlRICaptureGetInfo(
+    stream: Handle,
+    status: Out<c_int>,
+    model: Out<Handle>,
+) -> c_int {
+    call("aclmdlRICaptureGetInfo", || {
+        require!(stream != 0, "this call does not take null for the default stream");
+        require!(status.is_some() || model.is_some(), "both pointers for results are null");
+        Stream::get(stream)?;
+        if let Some(status) = status {
+            status.write(std::env::var_os("STAND_IN_CAPTURING").is_some().into());
+        }
+        if let Some(model) = model {
+            model.write(0);
+        }
+        Ok(())
+    })
+}

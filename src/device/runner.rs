@@ -1,0 +1,52 @@
+//! What a backend does with a team's calls, once their arguments have been checked.
+
+use std::any::Any;
+use std::ops::Range;
+
+use symcoll_collectives::Call;
+use symcoll_core::steps::Area;
+use symcoll_device::calls::OneSided;
+use symcoll_device::{Offers, Operation, Stream};
+
+use super::heap::Heap;
+use crate::{Error, Result, Team};
+
+/// One rank's side of one collective.
+pub(super) struct Turn<'a> {
+    pub call: &'a Call<'a>,
+    /// Its place among the team's collectives, from 1.
+    pub number: u64,
+    /// The addresses of the input and of the output.
+    pub buffers: [Range<u64>; 2],
+    /// The same ranks on the host.
+    pub host: &'a Team,
+    /// Where each rank has some of those buffers mapped, if they are symmetric.
+    pub offers: &'a dyn Fn(&[Area]) -> Option<Offers>,
+    pub stream: &'a Stream,
+}
+
+/// An error from either kind of call fails the team.
+pub(super) trait Runner: Any + Send + Sync {
+    fn collective(&self, turn: &Turn) -> Result<()>;
+
+    fn one_sided(&self, call: &OneSided, stream: &Stream) -> Result<()>;
+
+    /// The team's failure, after taking in any that the device has reported.
+    fn check(&self) -> Result<()>;
+
+    fn operations(&self) -> Vec<Operation>;
+}
+
+/// Sets up the runner for the device of `heap`. This is a collective call.
+pub(super) fn start(host: &Team, heap: &mut Heap) -> Result<Box<dyn Runner>> {
+    let device: &'static dyn Any = heap.stream.device();
+    #[cfg(any(feature = "hip", feature = "cuda"))]
+    if let Some(gpu) = device.downcast_ref() {
+        return Ok(Box::new(super::gpu::GpuRunner::new(gpu, host, heap)?));
+    }
+    #[cfg(feature = "acl")]
+    if let Some(npu) = device.downcast_ref() {
+        return Ok(Box::new(super::npu::NpuRunner::new(npu, host, heap)?));
+    }
+    Err(Error::Device("this build has no backend for the device".into()))
+}

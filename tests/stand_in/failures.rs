@@ -1,0 +1,146 @@
+//! Runtime calls that fail, and peers that fail while a stream waits for them.
+
+use std::time::Duration;
+
+use symcoll::device::Update;
+use symcoll::{Cause, Cmp, DType, Op, Result, Signal, Team};
+use symcoll_acl::api::{Operators, Runtime, Tensors};
+
+use crate::support::job::{Launch, variable};
+use crate::{count, inject, join};
+
+/// Makes every call that the backend declares.
+fn use_everything(world: &Team) -> Result<()> {
+    let team = join(world)?;
+    let (first, second, peer) = (team.stream()?, team.stream()?, 1 - team.rank());
+    let (data, signals) = (team.private(DType::U8, 4096)?, team.symmetric(DType::U64, 2)?);
+    for (dtype, op, stream) in [(DType::BF16, Op::Avg, &first), (DType::F64, Op::Sum, &second)] {
+        team.allreduce_in_place(data.all().cast(dtype)?, op, stream)?;
+    }
+    team.atomic(signals.all().at(0), Update::Add(1.into()), None, peer, &second)?;
+    team.signal_op(signals.all().at(1), Signal::Set(2.into()), peer, &second)?;
+    team.wait_until(signals.all().at(1), Cmp::Eq, 2, None, &second)?;
+    assert_eq!(team.download::<u64>(signals.all(), &second)?, [1, 2]);
+    team.close(&second)
+}
+
+#[test]
+fn a_failed_call_is_an_error_on_every_rank_and_leaks_nothing() {
+    let names = Vec::from_iter(
+        [Runtime::DECLARED, Tensors::DECLARED, Operators::DECLARED]
+            .concat()
+            .into_iter()
+            .map(|function| function.name),
+    );
+    let mut job = Launch::new(2).start(|| {
+        let world = symcoll::init()?;
+        let run = |name: &str, nth: Option<u64>| {
+            let (team, before) = (world.split(0, 0)?, count("injected"));
+            nth.filter(|_| world.rank() == 1).into_iter().for_each(|nth| inject(name, nth));
+            let outcome = use_everything(&team);
+            inject(name, 0);
+            let mut state = [count("injected") - before, outcome.is_err().into()];
+            world.allreduce_in_place(&mut state, Op::Sum)?;
+            assert_eq!((count("live"), count("violations")), (0, 0), "{name} #{nth:?}");
+            if let Err(error) = outcome {
+                let message = error.to_string();
+                assert!(
+                    message.contains(&format!("{name} failed with"))
+                        && message.contains("injected failure"),
+                    "{message}"
+                );
+            }
+            Ok::<_, symcoll::Error>(state)
+        };
+        assert_eq!(run("aclInit", None)?, [0, 0]);
+        let before = Vec::from_iter(names.iter().map(|name| count(name)));
+        assert_eq!(run("aclInit", None)?, [0, 0]);
+        let mut calls =
+            Vec::from_iter(names.iter().zip(before).map(|(name, before)| count(name) - before));
+        world.broadcast(&mut calls, 1)?;
+        for (name, calls) in names.iter().zip(calls).filter(|entry| entry.1 > 0) {
+            // A failure while cleaning up or fetching a message has nobody to tell, and one to
+            // get the context means that there is none.
+            let is_quiet = [
+                "Free",
+                "Destroy",
+                "Unmap",
+                "Release",
+                "SynchronizeDevice",
+                "ErrMsg",
+                "GetCurrentContext",
+            ]
+            .iter()
+            .any(|word| name.contains(word));
+            let [fired, errors] = run(name, Some(1))?;
+            assert!(fired == 1 && (errors == 2 || is_quiet), "{name}: {fired}, {errors}");
+            for nth in [calls / 2, calls - 1, calls].into_iter().filter(|&nth| nth > 1) {
+                run(name, Some(nth))?;
+            }
+        }
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+}
+
+/// These are made once in a process.
+#[test]
+fn a_failed_first_call_is_an_error_on_every_rank() {
+    for name in [
+        "aclInit",
+        "aclrtSetDevice",
+        "aclrtGetPhyDevIdByLogicDevId",
+        "aclrtDeviceCanAccessPeer",
+        "aclrtDeviceEnablePeerAccess",
+    ] {
+        let launch = Launch::new(2).set("NAME", name);
+        let rank = || {
+            let (name, outcome) =
+                (variable::<String>("NAME").unwrap(), use_everything(&symcoll::init()?));
+            assert_eq!(
+                outcome.unwrap_err().to_string(),
+                format!("rank 1: {name} failed with 507899: injected failure")
+            );
+            assert_eq!(count("live"), 0);
+            Ok(())
+        };
+        let mut sound = Launch { ranks: vec![0], ..launch.clone() }.start(rank);
+        Launch { ranks: vec![1], ..launch }
+            .set("STAND_IN_FAIL", format!("{name}:1"))
+            .start(rank)
+            .succeeds_without(&[]);
+        sound.succeeds_without(&[]);
+    }
+}
+
+/// Rank 1 makes the call, but its stream is held up before it. So rank 0 waits on the device.
+#[test]
+fn a_collective_that_is_under_way_is_released() {
+    for dies in [true, false] {
+        let mut job = Launch::new(2).set("DIES", dies).start(|| {
+            let (team, dies) = (join(&symcoll::init()?)?, variable("DIES").unwrap());
+            let (stream, data) = (team.stream()?, team.symmetric(DType::U64, 1 << 20)?);
+            match team.rank() {
+                1 => team.wait_until(data.all().at(0), Cmp::Eq, 1, None, &stream)?,
+                _ if dies => {}
+                _ => drop(team.set_timeout(Duration::from_secs(1))),
+            }
+            (0..3).try_for_each(|_| team.allreduce_in_place(data.all(), Op::Sum, &stream))?;
+            if dies && team.rank() == 1 {
+                std::thread::sleep(Duration::from_millis(100));
+                std::process::abort();
+            }
+            let error = team.synchronize(&stream).unwrap_err();
+            match error.cause() {
+                Some(Cause::Died { rank: 1, .. }) => assert!(dies),
+                Some(Cause::Timeout { rank: 0, awaited, .. }) => assert!(!dies && awaited == &[1]),
+                _ => panic!("{error}"),
+            }
+            assert!(error.to_string().starts_with("allreduce #1") || dies, "{error}");
+            drop((data, stream, team));
+            assert_eq!(count("live"), 0);
+            Ok(())
+        });
+        job.succeeds_without(if dies { &[1] } else { &[] });
+    }
+}

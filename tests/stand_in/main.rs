@@ -1,0 +1,111 @@
+//! What only the stand-in runtime can show of the ACL backend: failed calls, leaks and costs.
+
+#[path = "../support/mod.rs"]
+#[doc(hidden)]
+pub mod support;
+
+mod costs;
+mod failures;
+
+use std::ffi::{CString, c_char};
+use std::mem::ManuallyDrop;
+
+use libloading::Library;
+use symcoll::device::{Backend, DeviceTeam};
+use symcoll::{DType, Op, Result, Team};
+
+use crate::support::job::{Launch, variable};
+
+/// The stand-in, which stays loaded.
+fn library() -> ManuallyDrop<Library> {
+    let path = variable::<String>("ASCEND_HOME_PATH").unwrap() + "/lib64/libacl_rt.so";
+    // SAFETY: it does nothing as it loads.
+    ManuallyDrop::new(unsafe { Library::new(path) }.unwrap())
+}
+
+/// One of the stand-in's figures for this process.
+fn count(what: &str) -> u64 {
+    type Count = unsafe extern "C" fn(*const c_char) -> u64;
+    // SAFETY: the stand-in declares it thus.
+    unsafe { library().get::<Count>("standInCount").unwrap()(CString::new(what).unwrap().as_ptr()) }
+}
+
+/// Makes the `nth` next call of a function fail, or none for zero.
+fn inject(name: &str, nth: u64) {
+    type Fail = unsafe extern "C" fn(*const c_char, u64);
+    // SAFETY: the stand-in declares it thus.
+    unsafe {
+        library().get::<Fail>("standInFail").unwrap()(CString::new(name).unwrap().as_ptr(), nth)
+    }
+}
+
+fn join(world: &Team) -> Result<DeviceTeam> {
+    DeviceTeam::new(world, Backend::Acl, world.rank())
+}
+
+#[test]
+fn a_rank_without_the_library_is_an_error_on_every_rank() {
+    let launch = Launch::new(2);
+    let rank = || {
+        let error = join(&symcoll::init()?).err().unwrap().to_string();
+        assert!(
+            error.starts_with("rank 1: cannot load libacl_rt.so or libascendcl.so: install CANN"),
+            "{error}"
+        );
+        Ok(())
+    };
+    let mut with = Launch { ranks: vec![0], ..launch.clone() }.start(rank);
+    Launch { ranks: vec![1], ..launch }
+        .set("ASCEND_HOME_PATH", "/nowhere")
+        .start(rank)
+        .succeeds_without(&[]);
+    with.succeeds_without(&[]);
+}
+
+#[test]
+fn a_captured_stream_is_refused() {
+    let mut job = Launch::new(2).set("STAND_IN_CAPTURING", 1).start(|| {
+        let team = join(&symcoll::init()?)?;
+        let error = team.stream().and_then(|stream| team.barrier(&stream)).unwrap_err().to_string();
+        assert!(error.contains("cannot be captured"), "{error}");
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+}
+
+#[test]
+fn exact_reductions_stay_on_the_device_and_the_rest_are_reported() {
+    for launch in [Launch::new(3), Launch::new(3).set("STAND_IN_SLOPPY", 1)] {
+        let mut job = launch.start(|| {
+            let team = join(&symcoll::init()?)?;
+            let (stream, data) = (team.stream()?, team.symmetric(DType::U8, 1 << 20)?);
+            let is_exact = variable::<u8>("STAND_IN_SLOPPY").is_none();
+            for (dtype, is_native) in [
+                (DType::F32, is_exact),
+                (DType::F16, is_exact),
+                (DType::BF16, is_exact),
+                (DType::I32, true),
+                (DType::F64, false),
+            ] {
+                let before = count("host_bytes");
+                for op in [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg, Op::ScaledSum(2.0)] {
+                    team.allreduce_in_place(data.all().cast(dtype)?, op, &stream)?;
+                }
+                team.synchronize(&stream)?;
+                assert_eq!(count("host_bytes") == before, is_native, "{dtype}");
+                let reported = Vec::from_iter(
+                    team.operations()
+                        .into_iter()
+                        .filter(|operation| operation.name.starts_with(&format!("{dtype} "))),
+                );
+                assert_eq!(
+                    matches!(&reported[..], [all] if all.is_native),
+                    is_native,
+                    "{reported:?}"
+                );
+            }
+            team.close(&stream)
+        });
+        job.succeeds_without(&[]);
+    }
+}
