@@ -7,7 +7,8 @@ use symcoll_core::{CallKind, Signature};
 use symcoll_cpu::{Block, Exclusive, Reservation};
 
 use crate::{
-    Buffer, Buffers, Collective, Context, DType, Element, Error, Result, Signals, Team, Window,
+    Buffer, Buffers, Collective, Context, DType, Element, Error, JobId, Result, Signals, Team,
+    Window,
 };
 
 impl Team {
@@ -16,7 +17,7 @@ impl Team {
     /// If any member lacks the memory, all get [`Error::Exhausted`] and the team goes on.
     pub fn buffer<T: Element>(&self, count: usize) -> Result<Buffer<T>> {
         let block = self.allocate(CallKind::Buffer, T::DTYPE, count)?;
-        Ok(Buffer::new(Exclusive::new(block, self.rank())))
+        Ok(Buffer::new(Exclusive::new(block, self.group.seat())))
     }
 
     /// Allocates `count` zeroed elements on every member, which all members can reach at any time.
@@ -24,7 +25,15 @@ impl Team {
     /// If any member lacks the memory, all get [`Error::Exhausted`] and the team goes on.
     pub fn window<T: Element>(&self, count: usize) -> Result<Window<T>> {
         let block = self.allocate(CallKind::Window, T::DTYPE, count)?;
-        Ok(Window::new(Arc::clone(&self.group), Arc::new(block), count))
+        let window = Window::new(Arc::clone(&self.group), Arc::new(block), count);
+        // No rank may reach for it from another host before its owner can answer.
+        if self.group.abroad().is_some() {
+            self.exchange(
+                Signature::new(CallKind::Window).dtype(T::DTYPE).count(count),
+                &[0u8; 0],
+            )?;
+        }
+        Ok(window)
     }
 
     /// Allocates `count` 64-bit signals on every member, all zero.
@@ -35,7 +44,8 @@ impl Team {
     fn allocate(&self, kind: CallKind, dtype: DType, count: usize) -> Result<Block> {
         self.check()?;
         let signature = Signature::new(kind).dtype(dtype).count(count);
-        let reservation = self.group.job().reserve(count.saturating_mul(dtype.size()), self.size());
+        let reservation =
+            self.group.job().reserve(count.saturating_mul(dtype.size()), self.group.seats());
         let everyone = Vec::from_iter(0..self.size());
         let block =
             self.assemble(&everyone, reservation.map(Some), |own| self.exchange(signature, own))?;
@@ -56,6 +66,8 @@ impl Team {
 #[repr(C)]
 pub(crate) struct Report {
     offset: usize,
+    /// The first member's becomes the name by which other hosts know the allocation.
+    key: u64,
     shortage: [u8; 256],
 }
 
@@ -68,8 +80,13 @@ impl Context {
         reservation: Result<Option<Reservation>>,
         gather: impl Fn(&[Report]) -> Result<Vec<Report>>,
     ) -> Result<Option<Block>> {
+        let key = self
+            .group
+            .abroad()
+            .map_or(Ok(0), |_| JobId::random().map(|id| id.digest(()) as u64))?;
         let agree = |own: Result<usize>| {
-            let mut report = Report { offset: *own.as_ref().unwrap_or(&0), ..Report::zeroed() };
+            let mut report =
+                Report { offset: *own.as_ref().unwrap_or(&0), key, ..Report::zeroed() };
             let message = own.err().map(|error| error.to_string()).unwrap_or_default();
             report.shortage.iter_mut().zip(message.bytes()).for_each(|(cell, byte)| *cell = byte);
             let reports = gather(&[report])?;
@@ -84,13 +101,18 @@ impl Context {
         let reports = agree(offset.map_err(Error::clone));
         let reservation = reservation.ok().flatten();
         let parts = reports.and_then(|reports| {
-            let part = |&member: &usize| (self.group.job_rank(member), reports[member].offset);
-            let parts = Vec::from_iter(members.iter().map(part));
+            let seat = |member: usize| self.group.job().seat_of(self.group.world_ranks()[member]);
+            let parts = Vec::from_iter(
+                members.iter().filter_map(|&member| Some((seat(member)?, reports[member].offset))),
+            );
             let mapped = reservation.as_ref().map_or(Ok(()), |own| own.map_peers(&parts));
-            agree(mapped.map(|()| 0)).map(|_| parts)
+            agree(mapped.map(|()| 0))
+                .map(|_| (parts, members.first().map_or(0, |&first| reports[first].key)))
         });
         match (parts, reservation) {
-            (Ok(parts), Some(reservation)) => reservation.into_block(&parts).map(Some),
+            (Ok((parts, key)), Some(reservation)) => {
+                reservation.into_block(&parts).map(|block| Some(block.with_key(key)))
+            }
             // Only when all ranks got this error is it certain that none will write there.
             (Err(error @ Error::Exhausted(_)), Some(reservation)) => {
                 reservation.cancel();

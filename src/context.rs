@@ -60,7 +60,14 @@ impl Context {
 
     /// Each member's rank in the world.
     pub fn world_ranks(&self) -> Vec<usize> {
-        (0..self.size()).map(|rank| self.group.job_rank(rank)).collect()
+        self.group.world_ranks().into()
+    }
+
+    /// Each member's host. Hosts are numbered from 0, in the order of their lowest ranks.
+    pub fn hosts(&self) -> Vec<usize> {
+        (0..self.size())
+            .map(|rank| self.group.hosts().map_or(0, |hosts| hosts.host(rank)))
+            .collect()
     }
 
     /// Fails the team on every member. Calls that are waiting end at once, with `reason`.
@@ -164,8 +171,7 @@ impl Context {
     ) -> Result<()> {
         let word = self.remote("put_signal", slot.window, slot.index, 1, rank)?;
         let target = self.remote("put_signal", window, offset, source.len(), rank)?;
-        self.group.put(target, cast_slice(source))?;
-        self.group.signal(word, signal)
+        self.group.put_signal((target, cast_slice(source)), (word, signal))
     }
 
     /// Sets or adds to a signal on `rank`, after this thread's earlier puts to that rank.
@@ -181,7 +187,7 @@ impl Context {
 
     /// [`Self::put`] that owns its source, and gives it back when the request is done.
     ///
-    /// On shared memory the caller's core is the fastest copier, so it is done on return.
+    /// The caller's core is the fastest copier, so it is done on return.
     pub fn start_put<T: Element, B: AsRef<[T]> + Send + 'static>(
         &self,
         window: &Window<T>,

@@ -24,6 +24,7 @@
 #[cfg(not(feature = "cpu"))]
 compile_error!("symcoll needs a backend: enable the `cpu` feature");
 
+mod across;
 mod allocate;
 mod atomic;
 mod background;
@@ -53,11 +54,11 @@ pub use start::{init, init_with, run_threads};
 pub use symcoll_collectives::Collective;
 pub use symcoll_collectives::mailbox::Receipt;
 pub use symcoll_core::log::Level as LogLevel;
-pub use symcoll_core::rendezvous::{Identity, JobId, Launcher};
+pub use symcoll_core::rendezvous::{Identity, JobId, Launcher, Venue};
 pub use symcoll_core::steps::Buffers;
 pub use symcoll_core::{
     Algorithm, Atomic, Bitwise, Cause, Cmp, DType, Element, Error, F8E4M3, F8E5M2, Failure, Op,
-    Operand, Result, Scalar, Scope, Settings, Signal, Simd, Update, bf16, f16, limits,
+    Operand, Result, Scalar, Scope, Settings, Signal, Simd, Transport, Update, bf16, f16, limits,
 };
 pub use team::Team;
 pub use wait_set::WaitSet;

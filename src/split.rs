@@ -119,17 +119,17 @@ impl Context {
     ) -> Result<Option<Team>> {
         self.check()?;
         let job = self.group.job();
-        let rank = members.iter().position(|&member| member == self.rank());
-        let reservation = rank.map(|_| job.reserve_team(members.len())).transpose();
-        let block = self.assemble(members, reservation, gather)?;
-        Ok(block.zip(rank).map(|(block, rank)| {
+        let seats = members.iter().filter(|&&member| self.group.seat_of(member).is_some()).count();
+        let reservation =
+            members.contains(&self.rank()).then(|| job.reserve_team(seats)).transpose();
+        Ok(self.assemble(members, reservation, gather)?.map(|block| {
             let name = match members {
                 [first, second, .., last] if members.len() > 6 => {
                     format!("{}[{first}, {second}, ..., {last}]", self.name())
                 }
                 _ => format!("{}{members:?}", self.name()),
             };
-            Team::new(Engine::new(self.group.child(block, rank, name)))
+            Team::new(Engine::new(self.group.child(block, members, name)))
         }))
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Mutex;
 use std::thread;
 
 use symcoll_core::lock;
-use symcoll_core::rendezvous::Tombstone;
+use symcoll_core::rendezvous::Beacon;
 use symcoll_cpu::Job;
 
-use crate::{Error, Identity, JobId, Launcher, Result, Settings, Team};
+use crate::{Error, Identity, JobId, Launcher, Result, Settings, Team, Transport};
 
 /// Meets the other ranks of this job, and returns the team of them all.
 ///
@@ -29,7 +29,14 @@ pub fn init() -> Result<Team> {
 /// # Ok::<(), symcoll::Error>(())
 /// ```
 pub fn init_with(identity: &Identity, settings: Settings) -> Result<Team> {
-    Job::join(identity, settings).map(Team::new)
+    let may_span = identity.venue().is_some() || settings.transport == Transport::Fabric;
+    if !may_span || identity.size() == 1 {
+        return Job::join(identity, settings, None).map(Team::new);
+    }
+    #[cfg(feature = "fabric")]
+    return symcoll_fabric::join(identity, settings).map(Team::new);
+    #[cfg(not(feature = "fabric"))]
+    Err(Error::Startup("a job across hosts needs symcoll's `fabric` feature".into()))
 }
 
 /// Runs `rank` on each of `size` new threads, which form a world, and returns their results.
@@ -53,7 +60,7 @@ pub fn run_threads<R: Send>(
     let identities = identities.collect::<Result<Vec<_>>>()?;
     // Without a tombstone, the others would wait for a rank that could not start.
     let tombstones = Mutex::new(Vec::new());
-    let bury = |rank| lock(&tombstones).extend(Tombstone::new(&job, rank));
+    let bury = |rank| lock(&tombstones).extend(Beacon::tombstone(&job, rank));
     thread::scope(|scope| {
         let start = |identity: &Identity| {
             let (number, identity, settings, rank) =

@@ -32,7 +32,7 @@ pub struct Team {
 impl Team {
     pub(crate) fn new(engine: Engine) -> Self {
         let group = engine.group();
-        let table = Table::new(group.job().platform, group.size());
+        let table = Table::new(group.job().platform, group.seats());
         Self::from_parts(Context::new(Arc::clone(group)), table, Box::new(engine))
     }
 
@@ -54,7 +54,12 @@ impl Team {
                 Ok(call) => call,
                 Err(error) => return Err(self.refuse(error)),
             };
-        let (plan, signature) = (self.table.plan(&call), signature.unwrap_or(call.signature));
+        let signature = signature.unwrap_or(call.signature);
+        if self.group.abroad().is_some() {
+            // A copy keeps `call` in registers on the path below.
+            return self.call_across(&call.clone(), buffers, signature);
+        }
+        let plan = self.table.plan(&call);
         let reduction = collective.op().map(|op| (dtype, op));
         self.with_engine(
             #[inline(always)]
@@ -80,7 +85,7 @@ impl Team {
     fn log_choice(&self, engine: &Engine, algorithm: Algorithm) {
         let ((number, signature), team) = (engine.latest_call(), self.name());
         let message = format_args!("#{number} on team \"{team}\", {signature}: {algorithm}");
-        log::line(self.group.job_rank(self.rank()), message);
+        log::line(self.group.world_ranks()[self.rank()], message);
     }
 
     /// Gives a call with bad arguments its place in the order, so that no peer pairs its own call
@@ -91,7 +96,13 @@ impl Team {
     pub fn refuse(&self, error: Error) -> Error {
         let posted = self.with_engine(|engine| {
             let nothing = (Buffers::InPlace(&mut []), &Extents::default());
-            let posted = engine.run(Signature::new(CallKind::Refused), None, nothing, |steps| {
+            let refused = Signature::new(CallKind::Refused);
+            self.group
+                .abroad()
+                .filter(|_| self.check().is_ok())
+                .into_iter()
+                .for_each(|abroad| abroad.begin(refused));
+            let posted = engine.run(refused, None, nothing, |steps| {
                 steps.signal(POSTED);
                 Ok(())
             });
@@ -119,7 +130,7 @@ impl Team {
     pub fn close(self) -> Result<()> {
         let settled =
             self.with_engine(|engine| engine.settle().map_err(|halted| self.group.error(halted)));
-        let outcome = settled.and_then(|()| self.post.finish_sending());
+        let outcome = settled.and_then(|()| self.post.finish_sending()).and_then(|()| self.quiet());
         if !self.group.is_inherited() {
             self.group.close();
         }

@@ -1,5 +1,6 @@
 //! Symmetric memory that peers reach at any time.
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -19,6 +20,8 @@ use crate::{Element, Error, Result};
 pub struct Window<T> {
     pub(crate) group: Arc<Group>,
     pub(crate) block: Arc<Block>,
+    /// What keeps other hosts serving it, if the team spans any.
+    hold: Option<Arc<dyn Any + Send + Sync>>,
     count: usize,
     /// Counts the searches of this window, so that each starts somewhere else.
     pub(crate) searches: Arc<AtomicU64>,
@@ -37,7 +40,8 @@ pub struct Slot<'a, T> {
 
 impl<T: Element> Window<T> {
     pub(crate) fn new(group: Arc<Group>, block: Arc<Block>, count: usize) -> Self {
-        Self { group, block, count, searches: Arc::default(), element: PhantomData }
+        let hold = group.abroad().map(|abroad| abroad.expose(&group, &block));
+        Self { group, block, hold, count, searches: Arc::default(), element: PhantomData }
     }
 
     /// The number of elements in each rank's copy.
@@ -57,6 +61,7 @@ impl<T: Element> Window<T> {
         Window {
             group,
             block,
+            hold: self.hold.clone(),
             count: self.count * size_of::<T>() / size_of::<U>(),
             searches,
             element: PhantomData,
@@ -75,7 +80,7 @@ impl<T: Element> Window<T> {
         if self.group.is_inherited() {
             return Err(Error::Forked);
         }
-        self.group.read(bytemuck::cast_slice_mut(target), source);
+        self.group.read(bytemuck::cast_slice_mut(target), source.memory, source.offset);
         Ok(())
     }
 
@@ -86,13 +91,15 @@ impl<T: Element> Window<T> {
         symcoll_core::OneSided::put(&*self.group, target, bytemuck::cast_slice(source))
     }
 
-    /// The address of `rank`'s copy in this process, valid while this window lives.
+    /// The address of `rank`'s copy in this process, valid while this window lives. A rank on
+    /// another host has none.
     ///
     /// Accesses through it are the caller's to order. A store rings no doorbell, so a rank that
     /// sleeps in a wait notices it within 10 ms.
     pub fn peer_ptr(&self, rank: usize) -> Result<*mut T> {
         self.remote("peer_ptr", 0, 0, rank)?;
-        Ok(self.block.address(rank).cast())
+        let afar = || Error::invalid(format_args!("peer_ptr: rank {rank} is on another host"));
+        Ok(self.block.address(self.group.seat_of(rank).ok_or_else(afar)?).cast())
     }
 
     /// Checks that `count` elements from `offset` exist on `rank`.

@@ -14,7 +14,7 @@ use symcoll_cpu::host::{cores, memory};
 use crate::Outcome;
 
 pub fn main(this: &[OsString]) -> Outcome {
-    let say = |topic: &str, text: String| writeln!(stdout(), "{topic:<13} {text}");
+    let say = |topic: &str, text: String| writeln!(stdout(), "{topic:<14} {text}");
     let settings = Settings::from_env();
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     say("symcoll", env!("CARGO_PKG_VERSION").into())?;
@@ -52,33 +52,37 @@ pub fn main(this: &[OsString]) -> Outcome {
     // The job's id is its password, and a report is public.
     let variables =
         std::env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
+    let is_secret = |entry: &str| {
+        ["SYMCOLL_JOB=", "SYMCOLL_SECRET="].iter().any(|name| entry.starts_with(name))
+    };
     let ours = Vec::from_iter(
-        variables
-            .filter(|entry| entry.starts_with("SYMCOLL_") && !entry.starts_with("SYMCOLL_JOB=")),
+        variables.filter(|entry| entry.starts_with("SYMCOLL_") && !is_secret(entry)),
     );
     say("settings", if ours.is_empty() { "defaults".into() } else { ours.join(" ") })?;
 
     let mut has_failed = false;
-    for device in [None].into_iter().chain(Backend::ALL.iter().copied().map(Some)) {
-        let name = &device.map_or("cpu".into(), |device| device.to_string());
-        let found = device.map(|device| {
-            Ok::<_, Error>(format!("{} x {}, ", device.devices()?, device.device_name(0)?))
-        });
+    let mut report = |name: &str, found: symcoll::Result<String>| {
         let verdict =
             || settings.as_ref().map_err(Error::to_string).and_then(|_| self_test(this, name));
-        let state = match found.transpose().map(|devices| (devices.unwrap_or_default(), verdict()))
-        {
-            Ok((devices, Ok(()))) => format!("{devices}self-test passed"),
-            Ok((devices, Err(error))) => {
-                has_failed = true;
-                format!("{devices}FAILED: {error}")
-            }
+        let outcome = found.map(|found| (found, verdict()));
+        has_failed |= matches!(outcome, Ok((_, Err(_))));
+        let state = match &outcome {
+            Ok((found, Ok(()))) => format!("{found}self-test passed"),
+            Ok((found, Err(error))) => format!("{found}FAILED: {error}"),
             Err(error) => format!("not available: {error}"),
         };
-        let is_working = state.ends_with("passed");
-        say(&format!("backend {name}"), state)?;
-        for operation in device.filter(|_| is_working).map_or(Ok(Vec::new()), operations)? {
-            say(if operation.is_native { "  native" } else { "  emulated" }, operation.name)?;
+        say(&format!("backend {name}"), state).map(|()| matches!(outcome, Ok((_, Ok(())))))
+    };
+    report("cpu", Ok(String::new()))?;
+    report("fabric", symcoll_fabric::describe().map(|found| found + " on loopback, "))?;
+    for &backend in Backend::ALL {
+        let found = backend
+            .devices()
+            .and_then(|count| Ok(format!("{count} x {}, ", backend.device_name(0)?)));
+        if report(&backend.to_string(), found)? {
+            for operation in operations(backend)? {
+                say(if operation.is_native { "  native" } else { "  emulated" }, operation.name)?;
+            }
         }
     }
     Ok(has_failed.into())
@@ -91,12 +95,15 @@ fn operations(backend: Backend) -> symcoll::Result<Vec<Operation>> {
 
 /// Runs verified collectives and signals among three new processes.
 fn self_test(this: &[OsString], backend: &str) -> Result<(), String> {
+    let (backend, transport) =
+        if backend == "fabric" { ("cpu", backend) } else { (backend, "auto") };
     let mut command = Command::new(&this[0]);
     command
         .args(&this[1..])
         .args(["run", "-n", "3", "--"])
         .args(this)
-        .env("SYMCOLL_TIMEOUT", "2min");
+        .envs([("SYMCOLL_TIMEOUT", "2min"), ("SYMCOLL_TRANSPORT", transport)])
+        .env_remove("SYMCOLL_INTERFACE");
     command.args([
         "bench",
         "--backend",

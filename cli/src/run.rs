@@ -1,5 +1,6 @@
 //! `symcoll run`: starts ranks, and watches over them.
 
+use std::error::Error;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
@@ -14,8 +15,9 @@ use nix::sys::signal::Signal::{
 use nix::sys::signal::{SigSet, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
-use symcoll::JobId;
-use symcoll_core::rendezvous::Tombstone;
+use symcoll::limits::MAX_RANKS;
+use symcoll::{JobId, Venue};
+use symcoll_core::rendezvous::Beacon;
 use symcoll_cpu::host::cores;
 
 use crate::{Outcome, child};
@@ -23,11 +25,20 @@ use crate::{Outcome, child};
 /// After a failure the others get this long to report it, and as long again to obey SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Arguments {
-    /// The number of ranks
+    /// The number of ranks on this host
     #[arg(short = 'n', long, value_parser = crate::ranks)]
     pub ranks: usize,
+    /// The number of hosts, each of which runs this command
+    #[arg(long, value_parser = crate::ranks, requires_all = ["node_rank", "rendezvous"])]
+    pub nodes: Option<usize>,
+    /// This host's number, from 0
+    #[arg(long, requires = "nodes")]
+    pub node_rank: Option<usize>,
+    /// Where the ranks meet: an address of host 0
+    #[arg(long, value_name = "HOST:PORT", requires = "nodes")]
+    pub rendezvous: Option<String>,
     /// Leave the ranks free to run on any core
     #[arg(long)]
     pub no_bind: bool,
@@ -76,7 +87,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
     child::expect_exits()?;
     watched.thread_block()?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let job = JobId::random()?;
+    let job = job_id(arguments)?;
     let mut running = start(arguments, &job)?;
 
     let (mut first_failure, mut tombstones) = (None, Vec::new());
@@ -93,7 +104,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
             }
         }
         for (rank, pid, status) in running.reap() {
-            tombstones.extend(Tombstone::new(&job, rank));
+            tombstones.extend(Beacon::tombstone(&job, rank));
             if !status.success() {
                 eprintln!("symcoll: rank {rank} (pid {pid}) failed with {status}");
                 let code = status.code().or(status.signal().map(|signal| 128 + signal));
@@ -109,9 +120,28 @@ pub fn main(arguments: &Arguments) -> Outcome {
     Ok(first_failure.map_or(0, |(code, _)| code))
 }
 
+/// Hosts cannot pass each other a random id, so theirs follows from the user's secret.
+fn job_id(
+    &Arguments { ranks, nodes, node_rank, ref rendezvous, .. }: &Arguments,
+) -> Result<JobId, Box<dyn Error>> {
+    let Some(((nodes, node_rank), venue)) = nodes.zip(node_rank).zip(rendezvous.as_ref()) else {
+        return Ok(JobId::random()?);
+    };
+    if node_rank >= nodes || nodes * ranks > MAX_RANKS {
+        return Err(format!(
+            "--node-rank must be below --nodes, and a job has up to {MAX_RANKS} ranks"
+        )
+        .into());
+    }
+    let port = venue.parse::<Venue>()?.port.ok_or("--rendezvous needs a port: HOST:PORT")?;
+    Ok(JobId::with_secret(&format!("symcoll run {port}"))?)
+}
+
 fn start(arguments: &Arguments, job: &JobId) -> Result<Running, String> {
     let Arguments { ranks, command: words, .. } = arguments;
     let cores = if arguments.no_bind { Vec::new() } else { cores::by_neighbourhood() };
+    let (first, size) =
+        (arguments.node_rank.unwrap_or(0) * ranks, arguments.nodes.unwrap_or(1) * ranks);
     let mut running = Running(Vec::new());
     for rank in 0..*ranks {
         let own = &cores[cores.len() * rank / ranks..cores.len() * (rank + 1) / ranks];
@@ -121,12 +151,19 @@ fn start(arguments: &Arguments, job: &JobId) -> Result<Running, String> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command.env("SYMCOLL_JOB", job.as_str());
-        command.env("SYMCOLL_RANK", rank.to_string()).env("SYMCOLL_SIZE", ranks.to_string());
+        command
+            .env("SYMCOLL_RANK", (first + rank).to_string())
+            .env("SYMCOLL_SIZE", size.to_string());
+        match &arguments.rendezvous {
+            Some(venue) => command.env("SYMCOLL_RENDEZVOUS", venue),
+            // That of a job around this one does not apply.
+            None => command.env_remove("SYMCOLL_RENDEZVOUS"),
+        };
         child::prepare(&mut command, (cores.len() >= *ranks).then_some(mask));
         let child = command
             .spawn()
             .map_err(|error| format!("cannot start {}: {error}", words[0].display()))?;
-        running.0.push((rank, child));
+        running.0.push((first + rank, child));
     }
     Ok(running)
 }

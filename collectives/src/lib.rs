@@ -2,7 +2,7 @@
 //!
 //! A collective's file says who sends what to whom, and hands that to one of the patterns that
 //! move it. [`select`] is the one table that picks among a pattern's algorithms, and [`check`]
-//! proves the result.
+//! proves the result. Where a team spans hosts, [`across`] joins these calls over the network.
 
 #![forbid(unsafe_code)]
 
@@ -20,6 +20,7 @@ mod reduce_scatter;
 mod scan;
 mod scatter;
 
+pub mod across;
 pub mod check;
 pub mod mailbox;
 pub mod select;

@@ -295,7 +295,7 @@ impl Sending {
     /// Writes what fits, and says whether the caller may have its bytes back.
     fn write(&mut self, peer: usize, bytes: &[u8], pipes: &mut impl Pipes) -> bool {
         if self.written.is_none() {
-            let loan = pipes.lend(bytes);
+            let loan = pipes.lend(peer, bytes);
             let header = Header {
                 tag: self.envelope.tag,
                 dtype: self.envelope.dtype as u64,

@@ -97,6 +97,9 @@ pub enum Cause {
     /// Two ranks made different calls.
     #[error("rank {} made {}, but rank {} made {}", ranks[0], calls[0], ranks[1], calls[1])]
     Mismatch { ranks: [usize; 2], calls: [String; 2] },
+    /// A rank's host, or the link to it, has stopped answering.
+    #[error("rank {rank} cannot be reached from rank {from}: its host or the link to it is down")]
+    Unreachable { rank: usize, from: usize },
     /// A rank gave the team up.
     #[error("rank {rank} aborted: {reason}")]
     Aborted { rank: usize, reason: String },

@@ -13,8 +13,10 @@ mod settings;
 mod signature;
 
 pub mod arena;
+pub mod hosts;
 pub mod limits;
 pub mod log;
+pub mod pieces;
 pub mod reference;
 pub mod rendezvous;
 pub mod steps;
@@ -26,7 +28,7 @@ pub use one_sided::{Cmp, Condition, OneSided, Operand, Remote, Scope, Signal, Up
 pub use op::{Op, OpKind};
 pub use pipes::{Loan, Pipes};
 pub use scalar::{Atomic, Bitwise, Scalar};
-pub use settings::{Algorithm, Settings, Simd, parse_duration, parse_size};
+pub use settings::{Algorithm, Settings, Simd, Transport, parse_duration, parse_size};
 pub use signature::{CallKind, Signature};
 
 /// Locks `mutex`, even after a panic: the team has failed by then, and says so itself.

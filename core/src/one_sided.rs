@@ -130,7 +130,7 @@ pub enum Scope {
 }
 
 /// An atomic operation that yields the element's earlier value.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 #[expect(missing_docs, reason = "each is named for its operation")]
 pub enum Update<T> {
     Load,
@@ -234,6 +234,13 @@ pub trait OneSided {
 
     /// Changes a signal, after this thread's earlier puts to the same member.
     fn signal<T: Atomic>(&self, target: Remote<Self::Memory>, signal: Signal<T>) -> Result<()>;
+
+    /// [`Self::put`], and then [`Self::signal`] on the same member.
+    fn put_signal<T: Atomic>(
+        &self,
+        data: (Remote<Self::Memory>, &[u8]),
+        signal: (Remote<Self::Memory>, Signal<T>),
+    ) -> Result<()>;
 
     /// Applies an atomic operation.
     fn update<T: Atomic>(

@@ -42,6 +42,11 @@ impl Op {
         if let Self::ScaledSum(factor) = self { factor } else { 1.0 }
     }
 
+    /// What combines partial results: inputs have been scaled before, and the total is divided after.
+    pub fn partial(self) -> Self {
+        if matches!(self, Self::Avg | Self::ScaledSum(_)) { Self::Sum } else { self }
+    }
+
     /// Refuses a type on which this operator has no meaning.
     #[inline]
     pub fn check(self, dtype: DType) -> Result<()> {

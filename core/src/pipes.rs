@@ -25,8 +25,8 @@ pub trait Pipes {
     /// Gives `peer` back the room of what has been read.
     fn release(&mut self, peer: usize);
 
-    /// Names `bytes` for a peer, if they are symmetric memory and too many to be worth streaming.
-    fn lend(&self, bytes: &[u8]) -> Option<Loan>;
+    /// Names `bytes` for `peer`, if it can map them and they are too many to be worth streaming.
+    fn lend(&self, peer: usize, bytes: &[u8]) -> Option<Loan>;
 
     /// Copies what `peer` lent.
     fn borrow(&mut self, peer: usize, loan: Loan, bytes: &mut [u8]) -> Result<(), Halted>;

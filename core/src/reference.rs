@@ -2,18 +2,85 @@
 
 use bytemuck::pod_read_unaligned as read;
 
+use crate::hosts::{Hosts, halves};
 use crate::{DType, F8E4M3, F8E5M2, Op, bf16, f16};
 
-/// Reduces `inputs`, which are equally long, in order.
+/// The order in which a reduction combines the ranks' inputs.
+#[derive(Clone, Debug)]
+pub enum Order {
+    /// One rank's input.
+    Rank(usize),
+    /// These, from left to right.
+    Sequence(Vec<Order>),
+}
+
+impl Order {
+    /// Rank order on each host, and then the tree of hosts.
+    pub fn of_all(hosts: &Hosts) -> Self {
+        Self::tree(hosts, 0..hosts.count())
+    }
+
+    /// That of a scan, up to `rank`: the subtrees before its host, nearest first, and then the
+    /// ranks of that host. If hosts' ranks are not consecutive, it is rank order.
+    pub fn up_to(hosts: &Hosts, rank: usize) -> Self {
+        if !hosts.are_consecutive() {
+            return Self::ranks(0..=rank);
+        }
+        let (host, mut node, mut before) = (hosts.host(rank), 0..hosts.count(), Vec::new());
+        while node.len() > 1 {
+            let [left, right] = halves(node);
+            node = if left.contains(&host) {
+                left
+            } else {
+                before.insert(0, Self::tree(hosts, left));
+                right
+            };
+        }
+        let own = Self::ranks(hosts.members(host)[0]..=rank);
+        if before.is_empty() { own } else { Self::Sequence(vec![Self::Sequence(before), own]) }
+    }
+
+    /// Combines the values that `input` gives for its ranks.
+    pub fn fold<T: Default>(&self, input: &impl Fn(usize) -> T, combine: &impl Fn(T, T) -> T) -> T {
+        match self {
+            Self::Rank(rank) => input(*rank),
+            Self::Sequence(parts) => parts
+                .iter()
+                .map(|part| part.fold(input, combine))
+                .reduce(combine)
+                .unwrap_or_default(),
+        }
+    }
+
+    fn ranks(ranks: impl Iterator<Item = usize>) -> Self {
+        Self::Sequence(ranks.map(Self::Rank).collect())
+    }
+
+    fn tree(hosts: &Hosts, node: std::ops::Range<usize>) -> Self {
+        match node.len() {
+            1 => Self::ranks(hosts.members(node.start).iter().copied()),
+            _ => Self::Sequence(halves(node).map(|half| Self::tree(hosts, half)).into()),
+        }
+    }
+}
+
+/// Reduces `inputs`, which are equally long, in rank order.
 pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
+    reduce_in(&Order::ranks(0..inputs.len()), dtype, op, inputs)
+}
+
+/// Reduces `inputs`, which are equally long, in `order`.
+pub fn reduce_in(order: &Order, dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
     let mut output = Vec::with_capacity(inputs[0].len());
     for start in (0..inputs[0].len()).step_by(dtype.size()) {
-        let elements = inputs.iter().map(|input| &input[start..start + dtype.size()]);
+        let element = |rank: usize| &inputs[rank][start..start + dtype.size()];
         if dtype.is_integer() {
-            let result = integers(dtype, op, elements.map(|bytes| integer(dtype, bytes)));
+            let result =
+                integers(dtype, op, (0..inputs.len()).map(|rank| integer(dtype, element(rank))));
             output.extend(&result.to_le_bytes()[..dtype.size()]);
         } else {
-            let result = floats(dtype, op, elements.map(|bytes| decode(dtype, bytes)));
+            let result =
+                floats(dtype, op, order, inputs.len(), |rank| decode(dtype, element(rank)));
             append(&mut output, dtype, result);
         }
     }
@@ -93,15 +160,15 @@ fn integers(dtype: DType, op: Op, values: impl ExactSizeIterator<Item = i128>) -
 }
 
 /// Doing an `f32` operation in `f64` and rounding gives exactly the `f32` result.
-fn floats(dtype: DType, op: Op, values: impl ExactSizeIterator<Item = f64>) -> f64 {
+fn floats(dtype: DType, op: Op, order: &Order, ranks: usize, value: impl Fn(usize) -> f64) -> f64 {
     let round = |value: f64| if dtype == DType::F64 { value } else { f64::from(value as f32) };
-    let ranks = values.len() as f64;
-    let total = values.map(|value| round(value * round(op.factor()))).reduce(|a, b| match op {
-        _ if a.is_nan() || b.is_nan() => f64::NAN,
-        Op::Prod => round(a * b),
-        Op::Min => std::cmp::min_by(a, b, f64::total_cmp),
-        Op::Max => std::cmp::max_by(a, b, f64::total_cmp),
-        _ => round(a + b),
-    });
-    round(total.unwrap_or(0.0) / if op == Op::Avg { ranks } else { 1.0 })
+    let total =
+        order.fold(&|rank| round(value(rank) * round(op.factor())), &|a: f64, b| match op {
+            _ if a.is_nan() || b.is_nan() => f64::NAN,
+            Op::Prod => round(a * b),
+            Op::Min => std::cmp::min_by(a, b, f64::total_cmp),
+            Op::Max => std::cmp::max_by(a, b, f64::total_cmp),
+            _ => round(a + b),
+        });
+    round(total / if op == Op::Avg { ranks as f64 } else { 1.0 })
 }

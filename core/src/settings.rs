@@ -56,6 +56,18 @@ pub enum Simd {
     Avx512,
 }
 
+/// How ranks reach each other.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::Display, strum::VariantNames,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum Transport {
+    /// Through shared memory where they have it, and otherwise through libfabric.
+    Auto,
+    /// Through libfabric alone, as if each had a host of its own.
+    Fabric,
+}
+
 /// One rank's settings. Each field but the last has an environment variable.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -76,6 +88,12 @@ pub struct Settings {
     pub memory_limit: Option<usize>,
     /// `SYMCOLL_FIRST_CALL`: the number of each team's first collective. It tests wrap-around.
     pub first_call: u64,
+    /// `SYMCOLL_TRANSPORT`: how ranks reach each other.
+    pub transport: Transport,
+    /// `SYMCOLL_INTERFACE`: the name or address of the network interface to use.
+    pub interface: Option<String>,
+    /// `SYMCOLL_LINK_TIMEOUT`: how long another host may go without answering.
+    pub link_timeout: Duration,
     /// Polled about every 10 ms by a long wait, which fails the team if this returns true.
     pub interrupted: fn() -> bool,
 }
@@ -91,6 +109,9 @@ impl Default for Settings {
             threads: None,
             memory_limit: None,
             first_call: 1,
+            transport: Transport::Auto,
+            interface: None,
+            link_timeout: Duration::from_secs(10),
             interrupted: || false,
         }
     }
@@ -108,6 +129,16 @@ impl Settings {
             self.set(&name.to_string_lossy(), &value.to_string_lossy())?;
         }
         Ok(self)
+    }
+
+    /// The settings that all ranks must share, each with its variable.
+    pub fn shared(&self) -> [(&'static str, u64); 3] {
+        let algorithm = self.algorithm.map_or(0, |forced| forced as u64 + 1);
+        [
+            ("SYMCOLL_ALGORITHM", algorithm),
+            ("SYMCOLL_FIRST_CALL", self.first_call),
+            ("SYMCOLL_TRANSPORT", self.transport as u64),
+        ]
     }
 
     /// Applies one environment variable. A blank value, or a name that is no setting, does nothing.
@@ -131,6 +162,9 @@ impl Settings {
                     self.memory_limit = unless("none").map(parse_size).transpose()?;
                 }
                 "SYMCOLL_FIRST_CALL" => self.first_call = number(&text, 1 << 62)? as u64,
+                "SYMCOLL_TRANSPORT" => self.transport = choice(&text)?,
+                "SYMCOLL_INTERFACE" => self.interface = unless("auto").map(|_| value.trim().into()),
+                "SYMCOLL_LINK_TIMEOUT" => self.link_timeout = parse_duration(&text)?,
                 _ => {}
             }
             Ok(())

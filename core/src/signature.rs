@@ -44,11 +44,50 @@ pub enum CallKind {
     Refused,
 }
 
+impl CallKind {
+    /// The collectives that move data.
+    pub const COLLECTIVES: [Self; 12] = {
+        use CallKind::*;
+        [
+            Allreduce,
+            Broadcast,
+            Alltoall,
+            Alltoallv,
+            Allgather,
+            Allgatherv,
+            ReduceScatter,
+            ReduceScatterv,
+            Reduce,
+            Gather,
+            Scatter,
+            Scan,
+        ]
+    };
+
+    /// Whether it has an operator.
+    pub fn reduces(self) -> bool {
+        matches!(
+            self,
+            Self::Allreduce
+                | Self::ReduceScatter
+                | Self::ReduceScatterv
+                | Self::Reduce
+                | Self::Scan
+        )
+    }
+
+    /// Whether one of its buffers has a block for each rank.
+    pub fn has_blocks(self) -> bool {
+        Self::COLLECTIVES.contains(&self)
+            && !matches!(self, Self::Allreduce | Self::Broadcast | Self::Reduce | Self::Scan)
+    }
+}
+
 /// A call's kind, type, operator, root and count, packed so that comparing takes three words.
 ///
 /// The first word has a byte each for kind, type and operator, a flag for uneven counts, and the
 /// root in its upper half; zero means "none". Then come the count, and the factor or a digest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Signature(pub [u64; 3]);
 
 impl Signature {

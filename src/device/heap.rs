@@ -172,16 +172,23 @@ impl Heap {
         }
         let (device, signature) =
             (self.stream.device(), Signature::new(CallKind::Window).count(bytes));
-        let importers = host.exchange(signature, &[agree(host, device.importer())?])?;
-        let (own, listing) = agree(host, share(device, bytes, &importers))?;
-        let listings = host.exchange(signature, &[listing])?;
-        let copies = listings.iter().map(|theirs| map(device, theirs)).collect::<Result<Vec<_>>>();
-        let copies = agree(host, copies)?;
-        drop(own);
-
         let (mut addresses, mut seen_at) = ([0; MAX_RANKS], [0; MAX_RANKS]);
+        let copies = if host.group.abroad().is_some() {
+            let own = Arc::new(agree(host, device.allocate(bytes))?);
+            vec![own; host.size()]
+        } else {
+            let importers = host.exchange(signature, &[agree(host, device.importer())?])?;
+            let (_own, listing) = agree(host, share(device, bytes, &importers))?;
+            let listings = host.exchange(signature, &[listing])?;
+            agree(
+                host,
+                listings.iter().map(|theirs| map(device, theirs)).collect::<Result<Vec<_>>>(),
+            )?
+        };
         addresses.iter_mut().zip(&copies).for_each(|(address, copy)| *address = copy.address());
-        host.alltoall(&addresses[..host.size()], &mut seen_at[..host.size()])?;
+        if host.group.abroad().is_none() {
+            host.alltoall(&addresses[..host.size()], &mut seen_at[..host.size()])?;
+        }
         let number = self.segments.len();
         agree(host, self.listener.iter().try_for_each(|tell| tell(number, bytes, addresses)))?;
         self.segments.push(Segment { copies, seen_at, free: RangeAllocator::new(0..bytes) });
@@ -206,7 +213,7 @@ fn share(
 fn map(device: &'static dyn Device, theirs: &Listing) -> Result<Arc<Allocation>> {
     let (mut mapped, origin) = (lock(&MAPPED), theirs.origin);
     if let Some(segment) = mapped.get(&origin).and_then(Weak::upgrade) {
-        return device.enable_access(segment.device()).map(|()| segment);
+        return device.enable_access(theirs.export.device).map(|()| segment);
     }
     let segment = Arc::new(device.import(&theirs.export)?);
     mapped.insert(origin, Arc::downgrade(&segment));

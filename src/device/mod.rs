@@ -26,6 +26,7 @@ mod heap;
 #[cfg(feature = "acl")]
 mod npu;
 mod one_sided;
+mod relay;
 mod runner;
 mod team;
 

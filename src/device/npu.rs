@@ -8,7 +8,7 @@ use symcoll_device::calls::OneSided;
 use symcoll_device::{Operation, Stream};
 
 use super::heap::{Heap, Lease, agree};
-use super::runner::{Runner, Turn};
+use super::runner::{Runner, Target, Turn};
 use crate::{Context, Result, Team};
 
 /// What an NPU copies in the time of one more meeting, in bytes.
@@ -53,7 +53,7 @@ impl Runner for NpuRunner {
             .collective(&collective, stream, |steps| symcoll_collectives::run(steps, call, plan))
     }
 
-    fn one_sided(&self, call: &OneSided, stream: &Stream) -> Result<()> {
+    fn one_sided(&self, call: &OneSided, _: Target, stream: &Stream) -> Result<()> {
         self.member.one_sided(call, stream)
     }
 

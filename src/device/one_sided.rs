@@ -2,6 +2,7 @@
 
 use symcoll_device::calls::{self, Change, Extent, OneSided};
 
+use super::runner::Target;
 use super::{DeviceSlice, DeviceTeam, Number, Stream, Update};
 use crate::{Cmp, DType, Error, Result, Signal};
 
@@ -103,7 +104,7 @@ impl DeviceTeam {
         rank: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.submit(OneSided::Signal(self.signal_call(slot, signal, rank)?), stream)
+        self.submit(OneSided::Signal(self.signal_call(slot, signal, rank)?), rank.into(), stream)
     }
 
     /// A sequentially consistent atomic operation on `rank`. `earlier` gets the value before it.
@@ -119,7 +120,7 @@ impl DeviceTeam {
             earlier: result(earlier, slot.0.dtype(), 1)?,
             ..self.atomic_call(slot, update, rank)?
         };
-        self.submit(OneSided::Atomic(call), stream)
+        self.submit(OneSided::Atomic(call), rank.into(), stream)
     }
 
     /// Holds `stream` until an element of this rank compares true. `seen` gets the value that did.
@@ -138,7 +139,7 @@ impl DeviceTeam {
             result: result(seen, slot.0.dtype(), 1)?,
             ..Default::default()
         };
-        self.submit(OneSided::Query(call), stream)
+        self.submit(OneSided::Query(call), self.rank().into(), stream)
     }
 
     /// Holds `stream` until `query` is satisfied, or at once if its set is empty.
@@ -183,7 +184,7 @@ impl DeviceTeam {
             operands: each("values", vector, elements.dtype())?,
             result: result(Some(query.result), DType::U64, 1 + indices)?,
         };
-        self.submit(OneSided::Query(call), stream)
+        self.submit(OneSided::Query(call), self.rank().into(), stream)
     }
 
     /// Each end comes with the rank whose copy it is, or `None` for memory of any kind here.
@@ -209,11 +210,16 @@ impl DeviceTeam {
             size: dtype.size() as u64,
             signal: signal.unwrap_or_default(),
         };
-        self.submit(OneSided::Transfer(call), stream)
+        let target = Target {
+            rank: target_rank.or(source_rank).unwrap_or(0),
+            is_read: source_rank.is_some(),
+        };
+        self.submit(OneSided::Transfer(call), target, stream)
     }
 
-    fn submit(&self, call: OneSided, stream: &Stream) -> Result<()> {
-        self.admit(stream).and_then(|()| self.or_abort(self.runner.one_sided(&call, stream)))
+    fn submit(&self, call: OneSided, target: Target, stream: &Stream) -> Result<()> {
+        self.admit(stream)
+            .and_then(|()| self.or_abort(self.runner.one_sided(&call, target, stream)))
     }
 
     fn signal_call(&self, slot: At, signal: Signal<Number>, rank: usize) -> Result<calls::Atomic> {
@@ -252,7 +258,7 @@ impl DeviceTeam {
     ) -> Result<calls::Element> {
         let first = offset.known()?.unwrap_or(0);
         array.slice(first..first.saturating_add(count.unwrap_or(0)))?;
-        let start = rank.map_or(Ok(array.address()), |rank| self.peer_address(array, rank))?;
+        let start = rank.map_or(Ok(array.address()), |rank| self.address_on(array, rank))?;
         Ok(calls::Element {
             start,
             count: array.count() as u64,

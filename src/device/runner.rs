@@ -2,13 +2,16 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
 
 use symcoll_collectives::Call;
 use symcoll_core::steps::Area;
 use symcoll_device::calls::OneSided;
 use symcoll_device::{Offers, Operation, Stream};
 
+use super::Backend;
 use super::heap::Heap;
+use super::relay::Relay;
 use crate::{Error, Result, Team};
 
 /// One rank's side of one collective.
@@ -25,11 +28,25 @@ pub(super) struct Turn<'a> {
     pub stream: &'a Stream,
 }
 
+/// Whose memory a one-sided call reaches.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub rank: usize,
+    /// Whether that is the source of a transfer.
+    pub is_read: bool,
+}
+
+impl From<usize> for Target {
+    fn from(rank: usize) -> Self {
+        Self { rank, is_read: false }
+    }
+}
+
 /// An error from either kind of call fails the team.
 pub(super) trait Runner: Any + Send + Sync {
     fn collective(&self, turn: &Turn) -> Result<()>;
 
-    fn one_sided(&self, call: &OneSided, stream: &Stream) -> Result<()>;
+    fn one_sided(&self, call: &OneSided, target: Target, stream: &Stream) -> Result<()>;
 
     /// The team's failure, after taking in any that the device has reported.
     fn check(&self) -> Result<()>;
@@ -38,15 +55,18 @@ pub(super) trait Runner: Any + Send + Sync {
 }
 
 /// Sets up the runner for the device of `heap`. This is a collective call.
-pub(super) fn start(host: &Team, heap: &mut Heap) -> Result<Box<dyn Runner>> {
+pub(super) fn start(backend: Backend, host: &Team, heap: &mut Heap) -> Result<Arc<dyn Runner>> {
+    if host.group.abroad().is_some() {
+        return Ok(Arc::new(Relay::new(backend, host, heap)?));
+    }
     let device: &'static dyn Any = heap.stream.device();
     #[cfg(any(feature = "hip", feature = "cuda"))]
     if let Some(gpu) = device.downcast_ref() {
-        return Ok(Box::new(super::gpu::GpuRunner::new(gpu, host, heap)?));
+        return Ok(Arc::new(super::gpu::GpuRunner::new(gpu, host, heap)?));
     }
     #[cfg(feature = "acl")]
     if let Some(npu) = device.downcast_ref() {
-        return Ok(Box::new(super::npu::NpuRunner::new(npu, host, heap)?));
+        return Ok(Arc::new(super::npu::NpuRunner::new(npu, host, heap)?));
     }
     Err(Error::Device("this build has no backend for the device".into()))
 }

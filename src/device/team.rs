@@ -1,24 +1,30 @@
 //! A team whose members each have a device.
 
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::time::{Duration, Instant};
 
 use symcoll_core::lock;
 use symcoll_core::{CallKind, Signature};
+use symcoll_cpu::Group;
 use symcoll_device::{Allocation, Device, MAX_RANKS};
 
 use super::array::Owner;
 use super::heap::{Heap, agree};
 use super::runner::{self, Runner};
 use super::{Backend, DeviceArray, DeviceSlice, Operation, Stream};
-use crate::{Context, DType, Element, Error, Result, Team};
+use crate::{Cause, Context, DType, Element, Error, Result, Team};
 
-/// One rank's handle on a team of up to 16 GPUs or NPUs on one host. Any thread may use it.
+/// How long a wait for a stream goes on before it sleeps between looks.
+const PATIENT: Duration = Duration::from_millis(20);
+
+/// One rank's handle on a team of GPUs or NPUs: up to 16 on one host, or any number across hosts.
+/// Any thread may use it.
 ///
 /// Every member makes the same collective calls in the same order. Like freeing any device memory,
 /// dropping it waits for the device's work, so ranks that are threads should [`Self::close`] it.
 pub struct DeviceTeam {
     device: &'static dyn Device,
-    pub(super) runner: Box<dyn Runner>,
+    pub(super) runner: Arc<dyn Runner>,
     pub(super) order: Mutex<Order>,
     heap: RwLock<Heap>,
     /// Ordinary allocations, with their sizes.
@@ -42,16 +48,16 @@ impl DeviceTeam {
     pub fn new(team: &Team, backend: Backend, ordinal: usize) -> Result<Self> {
         let (host, size) = (team.split(0, 0)?, team.size());
         host.set_timeout(team.group.timeout());
-        if size > MAX_RANKS {
+        if size > MAX_RANKS && host.group.abroad().is_none() {
             return Err(Error::Invalid(format!(
-                "a team of devices has up to {MAX_RANKS} ranks, not {size}"
+                "a team of devices on one host has up to {MAX_RANKS} ranks, not {size}"
             )));
         }
         host.exchange(Signature::new(CallKind::Split).list(&[backend as usize]), &[0u8])?;
         let mut heap = Heap::new(agree(&host, backend.open(ordinal).and_then(Device::stream))?);
         Ok(Self {
             device: heap.stream.device(),
-            runner: runner::start(&host, &mut heap)?,
+            runner: runner::start(backend, &host, &mut heap)?,
             heap: RwLock::new(heap),
             private: Mutex::default(),
             context: host.context(),
@@ -76,7 +82,8 @@ impl DeviceTeam {
 
     /// A new stream on this rank's device.
     pub fn stream(&self) -> Result<Stream> {
-        self.or_abort(self.device.stream())
+        let stream = self.or_abort(self.device.stream())?;
+        Ok(stream.guarded(Alarm(Arc::downgrade(&self.context.group))))
     }
 
     /// A stream of the program's own, such as a framework's current one.
@@ -167,6 +174,17 @@ impl DeviceTeam {
     /// Waits for the work on `stream`. Only if this succeeds can its results be trusted.
     pub fn synchronize(&self, stream: &Stream) -> Result<()> {
         self.check()?;
+        // The runtime's own wait would see neither Ctrl-C nor a failure that only `check` carries over.
+        let (group, started) = (&self.context.group, Instant::now());
+        while !self.or_abort(stream.device().is_idle(stream))? && self.check().is_ok() {
+            if started.elapsed() < PATIENT {
+                std::thread::yield_now();
+            } else if (group.job().settings.interrupted)() {
+                group.fail("synchronize".into(), Cause::Interrupted { rank: self.rank() });
+            } else {
+                std::thread::sleep((started.elapsed() / 256).min(Duration::from_millis(1)));
+            }
+        }
         self.or_abort(stream.synchronize()).and_then(|()| self.check())
     }
 
@@ -198,7 +216,7 @@ impl DeviceTeam {
     }
 
     /// Sets how long this rank's later work waits, and returns the earlier limit.
-    pub fn set_timeout(&self, timeout: std::time::Duration) -> std::time::Duration {
+    pub fn set_timeout(&self, timeout: Duration) -> Duration {
         self.context.set_timeout(timeout)
     }
 
@@ -218,6 +236,15 @@ impl DeviceTeam {
 
     /// The address of `rank`'s copy of `slice`, as mapped in this process.
     pub fn peer_address(&self, slice: DeviceSlice, rank: usize) -> Result<u64> {
+        let address = self.address_on(slice, rank)?;
+        let is_mapped = rank == self.rank() || self.context.group.abroad().is_none();
+        is_mapped
+            .then_some(address)
+            .ok_or_else(|| Error::Invalid("a team that spans hosts maps no peer's memory".into()))
+    }
+
+    /// Where the team spans hosts, this rank's own address stands for every rank's.
+    pub(super) fn address_on(&self, slice: DeviceSlice, rank: usize) -> Result<u64> {
         if rank >= self.size() {
             return Err(Error::Invalid(format!(
                 "there is no rank {rank} in a team of {}",
@@ -233,9 +260,29 @@ impl DeviceTeam {
 
 impl Drop for DeviceTeam {
     fn drop(&mut self) {
-        // Queued work uses the runner's memory, and may need its thread in order to end.
-        if !self.context.group.is_inherited() {
-            let _ = self.device.synchronize();
+        drop(Alarm(Arc::downgrade(&self.context.group)));
+        if self.context.group.is_inherited() {
+            // Its threads were not forked, and cannot be joined.
+            std::mem::forget(Arc::clone(&self.runner));
+        } else if let Err(error) = self.device.synchronize() {
+            // Queued work may need the runner's thread in order to end, so that outlives it.
+            self.abort(&error.to_string());
+            std::mem::forget(Arc::clone(&self.runner));
+        }
+    }
+}
+
+/// Fails a team if it is dropped in a panic. What is dropped next may wait for a stream that waits
+/// for a peer, which in turn waits for this rank.
+struct Alarm(Weak<Group>);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        if let Some(group) = self.0.upgrade().filter(|_| std::thread::panicking()) {
+            group.fail(
+                "a call on the device".into(),
+                Cause::Died { rank: group.rank(), pid: std::process::id() },
+            );
         }
     }
 }

@@ -132,6 +132,11 @@ pub fn strides_and_pointers(world: &Team) -> Result<()> {
     world.get_strided(picked.iter_mut().rev(), window.at(1), 3, world.rank())?;
     assert_eq!(picked, [base + 3, base + 2, base + 1]);
 
+    if world.hosts()[next] != world.hosts()[world.rank()] {
+        assert!(flag.peer_ptr(next).unwrap_err().to_string().contains("on another host"));
+        world.put_one(flag.at(1), 5, next)?;
+        return flag.wait_until(1, Cmp::Eq, 5).map(drop);
+    }
     // This store rings no doorbell, and comes once its reader is asleep.
     std::thread::sleep(std::time::Duration::from_millis(20 * world.rank() as u64));
     // SAFETY: the element exists, and its owner only loads it atomically.

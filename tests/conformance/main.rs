@@ -105,7 +105,6 @@ macro_rules! host {
             lock_excludes = host_memory::lock_excludes, [3];
             splits = teams::splits, [1, 6];
             concurrent_teams = teams::concurrent_teams, [4];
-            many_ranks = collectives::few_random_calls, [64];
             random_teams = teams::random_teams, [5];
             any_order = non_blocking::any_order, [3];
             progress_without_waiting = non_blocking::progress_without_waiting, [2];
@@ -120,12 +119,77 @@ macro_rules! host {
 mod processes {
     use super::*;
     host!(on_processes);
-    tests! { on_processes, cfg(test); teams_are_cheap = teams::teams_are_cheap, [8]; }
+    tests! { on_processes, cfg(test); teams_are_cheap = teams::teams_are_cheap, [8]; many_ranks = collectives::few_random_calls, [64]; }
 }
 
 mod threads {
     use super::*;
     host!(on_threads);
+    tests! { on_threads, cfg(test); many_ranks = collectives::few_random_calls, [64]; }
+}
+
+/// A message takes far longer than a store, so the repeats are fewer.
+fn scaled_down(launch: Launch) -> Launch {
+    launch.set("TEST_SCALE", variable::<f64>("TEST_SCALE").unwrap_or(0.05) / 5.0)
+}
+
+/// Every rank counts as a host.
+#[cfg(feature = "fabric")]
+mod loopback {
+    use super::*;
+
+    fn as_processes(launch: Launch, case: fn(&Team) -> Result<()>) {
+        on_processes(scaled_down(launch.through_fabric()), case);
+    }
+
+    host!(as_processes);
+    tests! { |launch: Launch, case: fn(&Team) -> Result<()>| on_threads(launch.through_fabric(), case), cfg(test);
+        ranks_as_threads = collectives::few_random_calls, [3];
+    }
+}
+
+/// Hosts are network namespaces.
+#[cfg(feature = "fabric")]
+mod as_root_hosts {
+    use super::*;
+
+    /// Each layout is an even one, one with a rank a host, an uneven one, or an interleaved one.
+    fn on_hosts(launch: Launch, case: fn(&Team) -> Result<()>) {
+        let layouts: [&[usize]; 8] = [
+            &[0, 0, 1, 1],
+            &[0, 1, 1, 1],
+            &[0, 1, 2],
+            &[0, 1, 0],
+            &[0, 1],
+            &[0, 1, 0, 2, 1],
+            &[0, 0, 1, 2, 2, 2],
+            &[0, 0, 1, 2, 3, 3, 4],
+        ];
+        for hosts in layouts.into_iter().filter(|hosts| hosts.len() == launch.size) {
+            on_processes(scaled_down(Launch::on_hosts(hosts)), case);
+        }
+    }
+
+    tests! { on_hosts, cfg(test);
+        small_counts = collectives::small_counts, [3, 4, 7];
+        thresholds = collectives::thresholds, [3, 4];
+        ten_million_elements = collectives::ten_million_elements, [3, 4];
+        types_and_operators = collectives::types_and_operators, [4];
+        one_answer = collectives::one_answer, [3];
+        random_calls = collectives::random_calls, [4, 5];
+        random_splits = collectives::random_splits, [4];
+        transfers = primitives::transfers, [4];
+        signals = primitives::signals, [4];
+        waits = primitives::waits, [2];
+        atomics = primitives::atomics, [4];
+        fetch_add_tickets = primitives::fetch_add_tickets, [4];
+        lock_excludes = host_memory::lock_excludes, [3];
+        splits = teams::splits, [6];
+        concurrent_teams = teams::concurrent_teams, [4];
+        random_teams = teams::random_teams, [5];
+        tags_and_sources = messages::tags_and_sources, [4];
+        random_messages = messages::random_messages, [5];
+    }
 }
 
 /// The cases for every kind of device.
@@ -160,6 +224,11 @@ macro_rules! gpu {
 mod gpu_streams {
     use super::*;
     gpu!(device::on_streams);
+    tests! { |launch: Launch, case| device::on_streams(scaled_down(launch.through_fabric()), case), ignore = "needs a GPU and libfabric";
+        random_calls_across_hosts = collectives::random_calls, [3];
+        signals_across_hosts = primitives::signals, [3];
+        atomics_across_hosts = primitives::atomics, [2];
+    }
 }
 
 #[cfg(all(feature = "hip", feature = "cuda"))]
@@ -194,6 +263,15 @@ mod npu {
         inexact_types_and_operators = collectives::types_and_operators, [3], STAND_IN_SLOPPY = [1];
         inexact_edge_values = collectives::edge_values, [3], STAND_IN_SLOPPY = [1];
     }
+    #[cfg(feature = "fabric")]
+    tests! { |launch: Launch, case| as_processes(launch.through_fabric(), case), cfg(test);
+        random_calls_across_hosts = collectives::random_calls, [3];
+        transfers_across_hosts = primitives::transfers, [3];
+        signals_across_hosts = primitives::signals, [3];
+        waits_across_hosts = primitives::waits, [2];
+        atomics_across_hosts = primitives::atomics, [2];
+        numbers_across_hosts = streams::numbers_in_device_memory, [2];
+    }
     tests! { as_threads, cfg(test);
         random_calls_of_threads = collectives::random_calls, [3];
         signals_of_threads = primitives::signals, [3];
@@ -202,5 +280,11 @@ mod npu {
     #[test]
     fn faults_release_streams() {
         streams::faults_release_streams(&device::on_npus(Launch::new(2)));
+    }
+
+    #[test]
+    #[cfg(feature = "fabric")]
+    fn faults_release_streams_across_hosts() {
+        streams::faults_release_streams(&device::on_npus(Launch::on_fabric(2)));
     }
 }

@@ -10,6 +10,8 @@ pub mod support;
 mod death;
 mod disagreement;
 mod fork;
+#[cfg(feature = "fabric")]
+mod hosts;
 mod lateness;
 mod resources;
 mod soak;

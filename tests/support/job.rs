@@ -12,6 +12,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use symcoll::{JobId, Result};
 
+use super::network::Network;
+
 const WATCHDOG: Duration = Duration::from_secs(300);
 const IS_RANK: &str = "TEST_IS_RANK";
 
@@ -30,12 +32,39 @@ pub struct Launch {
     pub variables: Vec<(&'static str, String)>,
     /// A command that runs the rest of its arguments.
     pub wrapper: Vec<String>,
+    /// Each rank's host, if they are to have hosts of their own.
+    pub hosts: Vec<usize>,
 }
 
 impl Launch {
     pub fn new(size: usize) -> Self {
-        let (variables, wrapper) = Default::default();
-        Self { id: JobId::random().unwrap(), size, ranks: (0..size).collect(), variables, wrapper }
+        let (variables, wrapper, hosts) = Default::default();
+        Self {
+            id: JobId::random().unwrap(),
+            size,
+            ranks: (0..size).collect(),
+            variables,
+            wrapper,
+            hosts,
+        }
+    }
+
+    /// Ranks that talk through libfabric 2 over loopback. `scripts/test` says where that is.
+    pub fn on_fabric(size: usize) -> Self {
+        Self::new(size).through_fabric()
+    }
+
+    pub fn through_fabric(self) -> Self {
+        self.set("SYMCOLL_TRANSPORT", "fabric").set(
+            "LD_LIBRARY_PATH",
+            variable::<String>("LIBFABRIC_2").expect("LIBFABRIC_2 is not set"),
+        )
+    }
+
+    /// Ranks on these hosts, with the system's libfabric. Only root can make them.
+    pub fn on_hosts(hosts: &[usize]) -> Self {
+        Self { hosts: hosts.into(), ..Self::new(hosts.len()) }
+            .set("SYMCOLL_RENDEZVOUS", Network::address(hosts[0]) + ":7000")
     }
 
     pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -70,7 +99,13 @@ impl Launch {
             &[this, test, "--exact".into(), "--nocapture".into(), "--include-ignored".into()],
         ]
         .concat();
+        let network = self.hosts.iter().max().map(|last| Network::new(last + 1));
         let start = |rank: &usize| {
+            let words = [
+                network.as_ref().map_or(Vec::new(), |network| network.enter(self.hosts[*rank])),
+                words.clone(),
+            ]
+            .concat();
             let log = File::from(memfd_create("log", MFdFlags::MFD_CLOEXEC).unwrap());
             let mut command = Command::new(&words[0]);
             command.args(&words[1..]).env(IS_RANK, "1").env("SYMCOLL_JOB", self.id.as_str());
@@ -84,13 +119,14 @@ impl Launch {
                 .stderr(log.try_clone().unwrap());
             (command.spawn().unwrap(), log)
         };
-        Job { ranks: self.ranks.iter().map(start).collect(), started: Instant::now() }
+        Job { ranks: self.ranks.iter().map(start).collect(), network, started: Instant::now() }
     }
 }
 
 /// Running ranks. Dropping it kills them.
 pub struct Job {
     ranks: Vec<(Child, File)>,
+    pub network: Option<Network>,
     started: Instant,
 }
 

@@ -2,5 +2,6 @@
 
 pub mod backend;
 pub mod job;
+pub mod network;
 pub mod oracle;
 pub mod random;

@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use symcoll::{Collective, DType, Op, Result};
-use symcoll_core::{CallKind, reference};
+use symcoll_core::CallKind;
+use symcoll_core::hosts::Hosts;
+use symcoll_core::reference::{self, Order};
 
 use super::backend::Backend;
 
@@ -13,23 +15,7 @@ const PERIOD: usize = 4099;
 const GUARD: usize = 64;
 const GUARD_BYTE: u8 = 0xa5;
 
-pub const KINDS: [CallKind; 12] = {
-    use CallKind::*;
-    [
-        Allreduce,
-        Broadcast,
-        Alltoall,
-        Alltoallv,
-        Allgather,
-        Allgatherv,
-        ReduceScatter,
-        ReduceScatterv,
-        Reduce,
-        Gather,
-        Scatter,
-        Scan,
-    ]
-};
+pub const KINDS: [CallKind; 12] = CallKind::COLLECTIVES;
 
 /// The element for a rank, an index and a seed.
 pub type Values = fn(usize, usize, u64) -> f64;
@@ -93,7 +79,10 @@ impl<B: Backend> Arena<B> {
             }
             _ => (Collective::Scan(op), spec.count),
         };
-        let (input, expected) = (spec.input(rank, 0..input_count), spec.expected(rank, size));
+        let (input, expected) = (
+            spec.input(rank, 0..input_count),
+            spec.expected(rank, &Hosts::new(backend.team().hosts())),
+        );
 
         // What each buffer holds before the call, and what it must hold after.
         let in_place = placement.in_place && (spec.kind != Alltoallv || send == receive);
@@ -204,8 +193,11 @@ impl Spec {
         bytes
     }
 
-    fn expected(&self, rank: usize, size: usize) -> Vec<u8> {
+    fn expected(&self, rank: usize, hosts: &Hosts) -> Vec<u8> {
         use CallKind::*;
+        let size = hosts.size();
+        let order =
+            if self.kind == Scan { Order::up_to(hosts, rank) } else { Order::of_all(hosts) };
         let dealt = |from: usize| {
             let start = (0..rank).map(|to| self.block(from, to)).sum::<usize>();
             start..start + self.block(from, rank)
@@ -214,7 +206,10 @@ impl Spec {
             let period = elements.start..elements.end.min(elements.start + PERIOD);
             let inputs = Vec::from_iter(ranks.map(|rank| self.input(rank, period.clone())));
             let inputs = Vec::from_iter(inputs.iter().map(Vec::as_slice));
-            self.repeated(reference::reduce(self.dtype, self.op, &inputs), elements.len())
+            self.repeated(
+                reference::reduce_in(&order, self.dtype, self.op, &inputs),
+                elements.len(),
+            )
         };
         let each = |part: &dyn Fn(usize) -> Range<usize>| {
             Vec::from_iter((0..size).map(|from| self.input(from, part(from)))).concat()

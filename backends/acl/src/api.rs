@@ -44,10 +44,12 @@ table! {
     create_stream: aclrtCreateStream(*mut Handle);
     destroy_stream: aclrtDestroyStream(Handle);
     synchronize_stream: aclrtSynchronizeStream(Handle);
+    query_stream: aclrtStreamQuery(Handle, *mut c_int);
     create_event: aclrtCreateEventExWithFlag(*mut Handle, u32);
     destroy_event: aclrtDestroyEvent(Handle);
     record_event: aclrtRecordEvent(Handle, Handle);
     wait_event: aclrtStreamWaitEvent(Handle, Handle);
+    exchange_capture_mode: aclmdlRICaptureThreadExchangeMode(*mut c_int);
     capture_status: aclmdlRICaptureGetInfo(Handle, *mut c_int, *mut Handle);
 }
 
@@ -119,8 +121,10 @@ constants! {
     ACL_RT_MEMCPY_SDMA_AUTOMATIC_SUM: c_int = 10;
     ACL_RT_MEMCPY_SDMA_AUTOMATIC_MAX: c_int = 11;
     ACL_RT_MEMCPY_SDMA_AUTOMATIC_MIN: c_int = 12;
+    ACL_STREAM_STATUS_COMPLETE: c_int = 0;
     ACL_EVENT_SYNC: u32 = 1;
     ACL_MODEL_RI_CAPTURE_STATUS_NONE: c_int = 0;
+    ACL_MODEL_RI_CAPTURE_MODE_RELAXED: c_int = 2;
     ACL_FLOAT: c_int = 0;
     ACL_FLOAT16: c_int = 1;
     ACL_INT32: c_int = 3;

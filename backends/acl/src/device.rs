@@ -76,17 +76,8 @@ impl Device for Npu {
     }
 
     fn import(&'static self, export: &Export) -> Result<Allocation> {
-        let ([shareable, ..], mut owner) = (bytemuck::cast::<_, [u64; 8]>(export.ticket), 0);
-        // SAFETY: it fills one integer.
-        let found = self.enter(|api| unsafe {
-            call!(api, api.runtime.ordinal_of, export.device as i32, &mut owner)
-        });
-        found.map_err(|error| {
-            Error::Device(format!(
-                "ASCEND_RT_VISIBLE_DEVICES must include every rank's NPU: {error}"
-            ))
-        })?;
-        self.reach(owner)?;
+        let [shareable, ..] = bytemuck::cast::<_, [u64; 8]>(export.ticket);
+        self.enable_access(export.device)?;
         // SAFETY: it fills one handle.
         let import = |api: &Api, physical: &mut Handle| unsafe {
             call!(api, api.runtime.import, shareable, self.ordinal, physical)
@@ -94,8 +85,17 @@ impl Device for Npu {
         self.map(Owned::create(self, |api| api.free_physical, import)?, export.bytes)
     }
 
-    fn enable_access(&self, peer: &dyn Device) -> Result<()> {
-        self.reach(peer.ordinal() as i32)
+    fn enable_access(&self, peer: u64) -> Result<()> {
+        let mut ordinal = 0;
+        // SAFETY: it fills one integer.
+        let found = self
+            .enter(|api| unsafe { call!(api, api.runtime.ordinal_of, peer as i32, &mut ordinal) });
+        found.map_err(|error| {
+            Error::Device(format!(
+                "ASCEND_RT_VISIBLE_DEVICES must include every rank's NPU: {error}"
+            ))
+        })?;
+        self.reach(ordinal)
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -119,6 +119,15 @@ impl Device for Npu {
         self.enter(|api| unsafe {
             call!(api, api.runtime.synchronize_stream, handle(stream.raw()))
         })
+    }
+
+    fn is_idle(&self, stream: &Stream) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the stream is live, and the call fills one integer.
+        self.enter(|api| unsafe {
+            call!(api, api.runtime.query_stream, handle(stream.raw()), &mut status)
+        })?;
+        Ok(status == ACL_STREAM_STATUS_COMPLETE)
     }
 
     fn order(&'static self, earlier: &Stream, later: &Stream) -> Result<()> {

@@ -8,7 +8,7 @@ use symcoll_core::{Error, Result, lock};
 use symcoll_device::call;
 use symcoll_device::loader::{Function, Handle, handle};
 
-use crate::api::{Api, Runtime, text};
+use crate::api::{ACL_MODEL_RI_CAPTURE_MODE_RELAXED, Api, Runtime, text};
 
 /// An NPU. It stays open for as long as the process lives.
 pub struct Npu {
@@ -18,6 +18,8 @@ pub struct Npu {
     pub(crate) name: String,
     /// The default context, which the frameworks use too.
     context: usize,
+    /// A forked child must leave its parent's objects alone.
+    generation: u32,
     /// The ordinals of the devices that it has been allowed to reach.
     reachable: Mutex<BTreeSet<i32>>,
 }
@@ -51,17 +53,35 @@ impl Npu {
         })?;
         let (name, reachable) =
             (name.unwrap_or_else(|| "Ascend".into()), Mutex::new([number].into()));
-        let npu = Self { api, ordinal: number, physical_id, name, context, reachable };
+        let npu = Self {
+            api,
+            ordinal: number,
+            physical_id,
+            name,
+            context,
+            generation: symcoll_cpu::fork_generation(),
+            reachable,
+        };
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(npu))))
     }
 
     /// Runs `calls` with this device current, and then puts the thread's own back.
     pub(crate) fn enter<R>(&self, calls: impl FnOnce(&Api) -> Result<R>) -> Result<R> {
         let api = self.api;
+        if self.generation != symcoll_cpu::fork_generation() {
+            return Err(Error::Forked);
+        }
         if api.current_context() == self.context {
             return calls(api);
         }
         api.keeping_context(|api| api.set_context(self.context).and_then(|()| calls(api)))
+    }
+
+    /// Lets this thread copy while another captures a graph, which would otherwise forbid it.
+    pub(crate) fn ignore_captures(&self) -> Result<()> {
+        let mut mode = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one integer.
+        self.enter(|api| unsafe { call!(api, api.runtime.exchange_capture_mode, &mut mode) })
     }
 
     /// Lets this device copy to and from the one with the ordinal `peer`.

@@ -16,7 +16,7 @@ pub(crate) const OPERATIONS: [(&str, bool); 7] = [
     ("put and get", true),
     ("signal set", true),
     (
-        "wait_until on a 64-bit integer, with ==, >=, > or != 0, if the value seen is not asked for",
+        "wait_until on a 64-bit integer with ==, != 0, or >= or > a value from 0 to 2^63 - 2, if the value seen is not asked for",
         true,
     ),
     ("signal add", false),

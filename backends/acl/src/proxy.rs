@@ -62,7 +62,8 @@ impl Proxy {
             vigils,
             meeting,
         };
-        let thread = thread::Builder::new().name("symcoll-proxy".into()).spawn(|| worker.run());
+        let thread =
+            thread::Builder::new().name("symcoll-proxy".into()).spawn(move || worker.run(npu));
         let thread = thread
             .map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))?;
         Ok(Self { shared, thread: Some(thread), words })
@@ -163,20 +164,20 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(mut self) {
-        let shared = Arc::clone(&self.shared);
+    fn run(mut self, npu: &Npu) {
+        let (shared, group) = (Arc::clone(&self.shared), Arc::clone(&self.hands.group));
+        let fail = |error: Error| {
+            let cause = Cause::Aborted { rank: group.rank(), reason: error.to_string() };
+            group.fail("a call on the device".into(), cause);
+        };
+        npu.ignore_captures().unwrap_or_else(fail);
         let (mut last_news, mut last_review) = (Instant::now(), Instant::now());
         loop {
             let is_review = last_review.elapsed() >= TICK;
             if is_review {
                 last_review = Instant::now();
             }
-            let has_moved = self.look(is_review).unwrap_or_else(|error| {
-                let group = &self.hands.group;
-                let cause = Cause::Aborted { rank: group.rank(), reason: error.to_string() };
-                group.fail("a call on the device".into(), cause);
-                false
-            });
+            let has_moved = self.look(is_review).map_err(fail) == Ok(true);
             let mut books = lock(&shared.0);
             if books.is_dismissed {
                 return;
@@ -185,8 +186,14 @@ impl Worker {
                 last_news = Instant::now();
                 continue;
             }
-            let is_polling = books.tracks.iter().any(Track::has_errand);
-            let pause = if is_polling { POLL.min(last_news.elapsed() / 8) } else { TICK };
+            let is_polling = |track: &Track| {
+                track.has_errand() || (group.check().is_err() && !track.stops.is_empty())
+            };
+            let pause = if books.tracks.iter().any(is_polling) {
+                POLL.min(last_news.elapsed() / 8)
+            } else {
+                TICK
+            };
             drop(shared.1.wait_timeout(books, pause));
         }
     }
@@ -199,6 +206,7 @@ impl Worker {
             let is_over = match &stop.reason {
                 Reason::Errand(errand) => has_failed || errand(&self.hands)?,
                 &Reason::Word(word, until) if has_failed => {
+                    has_moved |= !until.holds(self.hands.read(Spot::own(word), 1)?[0]);
                     self.hands.write(Spot::own(word), &[until.witness()]).map(|()| true)?
                 }
                 &Reason::Word(word, until) => {

@@ -38,6 +38,7 @@ impl Member {
     /// It left by closing the team.
     pub const CLOSED: u32 = 16;
 
+    /// In place of an offset: it will not be in the new team.
     pub const EVICTED: u64 = u64::MAX;
 }
 

@@ -1,8 +1,11 @@
 //! The order of a team's collectives: numbering them, comparing them, and bounding the run-ahead.
+//!
+//! Like the algorithms that it runs, it knows only this host: the ranks here are seats.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use symcoll_core::pieces::Piece;
 use symcoll_core::steps::{Buffers, Extents, POSTED, RUN_AHEAD, Stage};
 use symcoll_core::{Cause, DType, Halted, Op, Signature};
 use symcoll_kernels::Kernel;
@@ -11,7 +14,7 @@ use crate::control::Member;
 use crate::memory::{Mover, Region};
 use crate::protocol::{Doorbell, Entry, Offer};
 use crate::waiting::Watch;
-use crate::{Executor, Group, Site};
+use crate::{Executor, Group, Site, Workbench};
 
 /// The right to make one rank's collective calls on one team.
 pub struct Engine {
@@ -25,14 +28,16 @@ pub struct Engine {
     pub(crate) offers: Vec<Offer>,
     /// The ranks that `each_arrival` has yet to handle.
     pub(crate) pending: Vec<usize>,
+    /// For collectives across hosts, from the first on.
+    pub scratch: Option<Box<[u8]>>,
 }
 
 impl Engine {
     /// The engine of a new team. A rank makes only one for each.
     pub fn new(group: Arc<Group>) -> Self {
-        let (size, call) = (group.size(), group.job.settings.first_call.saturating_sub(1));
+        let (size, call) = (group.seats(), group.job.settings.first_call.saturating_sub(1));
         let (offers, pending) = (Vec::with_capacity(size), Vec::with_capacity(size));
-        Self { group, call, agreed: call, mover: Mover::new(size), offers, pending }
+        Self { group, call, agreed: call, mover: Mover::new(size), offers, pending, scratch: None }
     }
 
     /// The team.
@@ -43,7 +48,7 @@ impl Engine {
 
     /// The number and the signature of the latest call.
     pub fn latest_call(&self) -> (u64, Signature) {
-        (self.call, self.group.entry(self.group.rank(), self.call).signature())
+        (self.call, self.group.entry(self.group.seat, self.call).signature())
     }
 
     /// Makes one collective call, whose steps are those that `algorithm` takes.
@@ -52,7 +57,40 @@ impl Engine {
         &mut self,
         signature: Signature,
         reduction: Option<(DType, Op)>,
-        (buffers, extents): (Buffers, &Extents),
+        buffers: (Buffers, &Extents),
+        algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
+    ) -> Result<R, Halted> {
+        self.run_on(signature, reduction, Region::of(buffers), algorithm)
+    }
+
+    /// The memory of a collective across hosts, which reduces `dtype` by `op` if it reduces at all.
+    pub fn workbench<'a>(
+        &self,
+        dtype: DType,
+        op: Op,
+        buffers: (Buffers<'a>, &Extents),
+        scratch: &'a mut [u8],
+    ) -> Workbench<'a> {
+        Workbench::new(self.group.job.muscle.processor, (dtype, op), buffers, scratch)
+    }
+
+    /// [`Self::run`] for the part of such a collective that is within this host.
+    pub fn run_part<R>(
+        &mut self,
+        signature: Signature,
+        reduction: Option<(DType, Op)>,
+        (bench, input, output): (&Workbench, Piece, Piece),
+        algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
+    ) -> Result<R, Halted> {
+        self.run_on(signature, reduction, (bench.source(input), bench.target(output)), algorithm)
+    }
+
+    #[inline(always)]
+    fn run_on<R>(
+        &mut self,
+        signature: Signature,
+        reduction: Option<(DType, Op)>,
+        (input, output): (Region, Region),
         algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
     ) -> Result<R, Halted> {
         self.group.check()?;
@@ -60,15 +98,6 @@ impl Engine {
             self.catch_up()?;
         }
         self.call += 1;
-        let (input, output) = match buffers {
-            Buffers::Apart(input, output) => (Region::readable(input), Region::writable(output)),
-            Buffers::InPlace(both) => {
-                let both = Region::writable(both);
-                (both, both)
-            }
-        };
-        let input = input.part(extents.input.start, extents.input.len());
-        let output = output.part(extents.output.start, extents.output.len());
         let kernel = reduction.map_or(Kernel::COPY, |(dtype, op)| Kernel::new(dtype, op));
         let mut executor = Executor::new(self, signature, kernel, input, output);
         let outcome = algorithm(&mut executor);
@@ -78,7 +107,8 @@ impl Engine {
     /// Waits until every peer has posted all of this rank's calls, and compares them.
     pub fn settle(&mut self) -> Result<(), Halted> {
         self.group.check()?;
-        self.group.compare_calls(&mut self.agreed, self.call)
+        self.group.compare_calls(&mut self.agreed, self.call)?;
+        self.group.abroad().map_or(Ok(()), |abroad| abroad.settle(&self.group))
     }
 
     /// Makes room in the ring for one more call.
@@ -104,12 +134,12 @@ impl Group {
     #[inline(never)]
     pub(crate) fn compare_calls(&self, agreed: &mut u64, last: u64) -> Result<(), Halted> {
         for call in *agreed + 1..=last {
-            let signature = self.entry(self.rank(), call).signature();
+            let signature = self.entry(self.seat, call).signature();
             Stragglers {
                 group: self,
                 call,
                 signature,
-                ranks: 0..self.size(),
+                ranks: 0..self.seats(),
                 stage: POSTED,
                 peek: 0,
             }
@@ -136,7 +166,7 @@ impl Stragglers<'_> {
     /// Waits until there are none, and checks that each rank is making the same call.
     #[inline(always)]
     pub fn wait(&self) -> Result<(), Halted> {
-        for rank in self.ranks.clone().filter(|&rank| rank != self.group.rank()) {
+        for rank in self.ranks.clone().filter(|&rank| rank != self.group.seat) {
             let entry = self.group.entry(rank, self.call);
             let look = || self.has_arrived(rank).then_some(());
             self.group.wait_for(|| self.clone(), look)?;
@@ -168,12 +198,12 @@ impl Stragglers<'_> {
 
     fn mismatch(&self, rank: usize) -> Cause {
         let theirs = self.group.entry(rank, self.call).signature();
-        Cause::mismatch((self.group.rank(), self.signature), (rank, theirs))
+        Cause::mismatch((self.group.rank(), self.signature), (self.group.rank_at(rank), theirs))
     }
 
     fn iter(&self) -> impl Iterator<Item = usize> {
         self.ranks.clone().filter(|&rank| {
-            rank != self.group.rank()
+            rank != self.group.seat
                 && self.group.entry(rank, self.call).stage(self.call) < self.stage
         })
     }
@@ -181,15 +211,17 @@ impl Stragglers<'_> {
 
 impl Watch for Stragglers<'_> {
     fn site(&self) -> Site {
-        Site { call: self.signature.kind().into(), sequence: Some(self.call) }
+        // A collective across hosts makes several calls within each.
+        let number = self.group.abroad().map_or(self.call, |abroad| abroad.call());
+        Site { call: self.signature.kind().into(), sequence: Some(number) }
     }
 
     fn doorbell(&self) -> &Doorbell {
-        &self.group.member(self.iter().next().unwrap_or(self.group.rank())).doorbell
+        &self.group.member(self.iter().next().unwrap_or(self.group.seat)).doorbell
     }
 
     fn awaited(&self) -> Vec<usize> {
-        self.iter().collect()
+        self.iter().map(|seat| self.group.rank_at(seat)).collect()
     }
 
     /// Ranks that disagree may be waiting for different things, so this compares them all.
@@ -198,11 +230,11 @@ impl Watch for Stragglers<'_> {
             let entry = self.group.entry(rank, self.call);
             entry.stage(self.call) >= POSTED && !entry.agrees(self.signature)
         };
-        if let Some(rank) = (0..self.group.size()).find(differs) {
+        if let Some(rank) = (0..self.group.seats()).find(differs) {
             return Some(self.mismatch(rank));
         }
         self.iter().find_map(|rank| {
-            let absence = self.group.absence(rank, Member::RETIRED)?;
+            let absence = self.group.absence(self.group.rank_at(rank), Member::RETIRED)?;
             // It may have signalled between the two looks.
             (self.group.entry(rank, self.call).stage(self.call) < self.stage).then_some(absence)
         })

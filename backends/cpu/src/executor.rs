@@ -80,7 +80,7 @@ impl<'a> Memory<'a> {
         if length == 0 {
             return Ok(Region::readable(&[]));
         }
-        self.group.job.heap.region(self.group.job_rank(rank), offset..offset + length)
+        self.group.job.heap.region(self.group.job_seat(rank), offset..offset + length)
     }
 
     #[inline(always)]
@@ -103,13 +103,13 @@ impl<'a> Executor<'a> {
         input: Region<'a>,
         output: Region<'a>,
     ) -> Self {
-        let Engine { group, call, agreed, mover, offers, pending } = engine;
-        let footprint = (input.len() + output.len()) * group.size();
+        let Engine { group, call, agreed, mover, offers, pending, .. } = engine;
+        let footprint = (input.len() + output.len()) * group.seats();
         Self {
             streams: footprint > group.job.last_cache,
             memory: Memory {
                 group,
-                rank: group.rank(),
+                rank: group.seat,
                 entry: group.layout.entry(*call),
                 input,
                 output,
@@ -160,10 +160,10 @@ impl<'a> Executor<'a> {
         let may_write = |rank: usize| {
             self.memory.entry(rank).stage(self.call) == POSTED
                 && group.member(rank).flags.load(SeqCst) & Member::HALTED == 0
-                && !group.job.presence(group.job_rank(rank)).has_ended()
+                && !group.job.presence(group.job_seat(rank)).has_ended()
         };
         let started = Instant::now();
-        while is_output_offered && (0..group.size()).any(may_write) {
+        while is_output_offered && (0..group.seats()).any(may_write) {
             if started.elapsed() > GRACE && group.job.heap.detach(self.memory.output).is_ok() {
                 break;
             }
@@ -213,7 +213,7 @@ impl Steps for Executor<'_> {
 
     #[inline(always)]
     fn size(&self) -> usize {
-        self.memory.group.size()
+        self.memory.group.seats()
     }
 
     fn offer(&mut self, areas: &[Area]) -> bool {
@@ -240,8 +240,8 @@ impl Steps for Executor<'_> {
             }
             self.memory.offers.push(offer);
             if let Err(error) = self.memory.offered(rank, 0).and(self.memory.offered(rank, 2)) {
-                let reason = format!("cannot map the buffers of rank {rank}: {error}");
-                return Err(self.fail(Cause::Aborted { rank: self.rank(), reason }));
+                let reason = format!("cannot map a peer's buffers: {error}");
+                return Err(self.fail(Cause::Aborted { rank: self.memory.group.rank(), reason }));
             }
         }
         // Pairs with the fence in `withdraw`: a rank that gave up sees this one posted, or is seen.

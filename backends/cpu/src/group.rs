@@ -2,14 +2,15 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use symcoll_core::{Cause, Error, Failure, Halted, Result};
+use symcoll_core::hosts::Hosts;
+use symcoll_core::{Cause, Error, Failure, Halted, Result, lock};
 
 use crate::control::{Layout, Member};
 use crate::protocol::Doorbell;
-use crate::{Block, Job};
+use crate::{Abroad, Block, Job, Standing};
 
 /// The call in which something happens, for messages.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +33,10 @@ pub struct Group {
     pub(crate) block: Block,
     pub(crate) layout: Layout,
     rank: usize,
+    /// This rank's place among the members on its host.
+    pub(crate) seat: usize,
+    world_ranks: Box<[usize]>,
+    span: Option<Box<Span>>,
     name: String,
     /// The teams that it was split from.
     pub(crate) ancestors: Vec<Weak<Self>>,
@@ -41,30 +46,52 @@ pub struct Group {
     timeout: AtomicU64,
 }
 
-impl Group {
-    /// The team of all ranks.
-    pub(crate) fn world(job: Arc<Job>, block: Block) -> Arc<Self> {
-        let rank = job.rank;
-        Self::new(job, block, rank, "world".into(), Vec::new())
-    }
+/// What a team has only if it spans hosts.
+struct Span {
+    hosts: Hosts,
+    abroad: Box<dyn Abroad>,
+}
 
-    /// A part of this team, whose members reserved `block` with [`Job::reserve_team`].
-    pub fn child(self: &Arc<Self>, block: Block, rank: usize, name: String) -> Arc<Self> {
+impl Group {
+    /// A part of this team, whose `members` reserved `block` with [`Job::reserve_team`].
+    pub fn child(self: &Arc<Self>, block: Block, members: &[usize], name: String) -> Arc<Self> {
         let ancestors = [&self.ancestors[..], &[Arc::downgrade(self)]].concat();
-        Self::new(Arc::clone(&self.job), block, rank, name, ancestors)
+        let world_ranks = members.iter().map(|&member| self.world_ranks[member]).collect();
+        Self::new(Arc::clone(&self.job), block, world_ranks, name, ancestors)
     }
 
     pub(crate) fn new(
         job: Arc<Job>,
         block: Block,
-        rank: usize,
+        world_ranks: Box<[usize]>,
         name: String,
         ancestors: Vec<Weak<Self>>,
     ) -> Arc<Self> {
-        let (layout, failing) = (Layout::new(block.members()), Mutex::new(()));
+        let rank = world_ranks.iter().take_while(|&&member| member != job.world_rank).count();
+        let span =
+            job.placement.as_ref().filter(|_| block.seats() < world_ranks.len()).map(|placement| {
+                let hosts =
+                    Hosts::new(world_ranks.iter().map(|&member| placement.hosts.host(member)));
+                Box::new(Span { hosts, abroad: placement.network.team(block.key(), &world_ranks) })
+            });
+        let seat = span.as_ref().map_or(rank, |span| span.hosts.seat(rank));
+        let (layout, failing) = (Layout::new(block.seats()), Mutex::new(()));
         let timeout = AtomicU64::new(microseconds(job.settings.timeout));
-        let group = Arc::new(Self { job, block, layout, rank, name, ancestors, failing, timeout });
+        let group = Arc::new(Self {
+            job,
+            block,
+            layout,
+            rank,
+            seat,
+            world_ranks,
+            span,
+            name,
+            ancestors,
+            failing,
+            timeout,
+        });
         group.job.teams().push(Arc::downgrade(&group));
+        group.abroad().into_iter().for_each(|abroad| abroad.attach(&group));
         group
     }
 
@@ -77,7 +104,42 @@ impl Group {
     /// The number of members.
     #[inline(always)]
     pub fn size(&self) -> usize {
-        self.block.members()
+        self.world_ranks.len()
+    }
+
+    /// The number of members on this host.
+    #[inline(always)]
+    pub fn seats(&self) -> usize {
+        self.block.seats()
+    }
+
+    /// This rank's place among them.
+    pub fn seat(&self) -> usize {
+        self.seat
+    }
+
+    /// The seat of `rank`, if it is on this host.
+    #[inline(always)]
+    pub fn seat_of(&self, rank: usize) -> Option<usize> {
+        let Some(hosts) = self.hosts() else { return Some(rank) };
+        (hosts.host(rank) == hosts.host(self.rank)).then(|| hosts.seat(rank))
+    }
+
+    /// The rank that has `seat` on this host.
+    pub(crate) fn rank_at(&self, seat: usize) -> usize {
+        self.hosts().map_or(seat, |hosts| hosts.members(hosts.host(self.rank))[seat])
+    }
+
+    /// The team's hosts, if there are several.
+    #[inline(always)]
+    pub fn hosts(&self) -> Option<&Hosts> {
+        self.span.as_ref().map(|span| &span.hosts)
+    }
+
+    /// The team's link to other hosts, if it has members there.
+    #[inline(always)]
+    pub fn abroad(&self) -> Option<&dyn Abroad> {
+        self.span.as_ref().map(|span| &*span.abroad)
     }
 
     /// The team's name in messages.
@@ -91,10 +153,14 @@ impl Group {
         &self.job
     }
 
-    /// A member's number in the job.
+    /// Each member's rank in the world.
+    pub fn world_ranks(&self) -> &[usize] {
+        &self.world_ranks
+    }
+
     #[inline(always)]
-    pub fn job_rank(&self, rank: usize) -> usize {
-        self.block.job_rank(rank)
+    pub(crate) fn job_seat(&self, seat: usize) -> usize {
+        self.block.job_seat(seat)
     }
 
     /// How long this rank waits.
@@ -140,26 +206,32 @@ impl Group {
     /// Fails the team on every member, unless it has failed already.
     #[cold]
     pub fn fail(&self, site: Site, mut cause: Cause) -> Halted {
-        // A forked child may have inherited the lock from a thread that it lacks.
-        if self.check().is_ok() {
-            let _failing = self.failing.lock().unwrap_or_else(PoisonError::into_inner);
-            if self.check().is_ok() {
-                shorten(&mut cause);
-                let team = self.name[..self.name.floor_char_boundary(256)].into();
-                let failure =
-                    Failure { call: site.call.into(), sequence: site.sequence, team, cause };
-                let bytes = postcard::to_allocvec(&failure).unwrap_or_default();
-                for (cell, byte) in self.member(self.rank).failure.iter().zip(bytes) {
-                    cell.store(byte, Relaxed);
-                }
-                let holder = self.rank as u32 + 1;
-                let _ = self.member(0).verdict.compare_exchange(0, holder, SeqCst, SeqCst);
-                self.wake_everyone();
-            }
+        shorten(&mut cause);
+        let team = self.name[..self.name.floor_char_boundary(256)].into();
+        let failure = Failure { call: site.call.into(), sequence: site.sequence, team, cause };
+        if self.adopt(&failure) {
+            self.abroad().into_iter().for_each(|abroad| abroad.report(&failure));
         }
         // The caller may now reuse what it lent. A peer that reads those new bytes sees the verdict.
         fence(SeqCst);
         Halted
+    }
+
+    /// Fails the team on this host, and says whether that was its first failure here.
+    pub fn adopt(&self, failure: &Failure) -> bool {
+        // A forked child may have inherited the lock from a thread that it lacks.
+        let _failing = self.check().is_ok().then(|| lock(&self.failing));
+        if self.check().is_err() {
+            return false;
+        }
+        let bytes = postcard::to_allocvec(failure).unwrap_or_default();
+        for (cell, byte) in self.member(self.seat).failure.iter().zip(bytes) {
+            cell.store(byte, Relaxed);
+        }
+        let holder = self.seat as u32 + 1;
+        let is_first = self.member(0).verdict.compare_exchange(0, holder, SeqCst, SeqCst).is_ok();
+        self.wake_everyone();
+        is_first
     }
 
     /// Says that this rank will do nothing more on the team, or on any if this is the world.
@@ -176,47 +248,60 @@ impl Group {
     }
 
     #[inline(always)]
-    pub(crate) fn member(&self, rank: usize) -> &Member {
-        self.block.region(rank).get(0)
+    pub(crate) fn member(&self, seat: usize) -> &Member {
+        self.block.region(seat).get(0)
     }
 
-    /// The bell to ring after changing a member's windows or pipes.
+    /// The bell to ring after changing a seat's windows or pipes.
     #[inline(always)]
-    pub(crate) fn doorbell(&self, rank: usize) -> &Doorbell {
-        &self.job.presence(self.job_rank(rank)).doorbell
+    pub(crate) fn doorbell(&self, seat: usize) -> &Doorbell {
+        &self.job.presence(self.job_seat(seat)).doorbell
     }
 
     pub(crate) fn raise(&self, flags: u32) {
-        let member = self.member(self.rank);
-        member.flags.fetch_or(flags, SeqCst);
+        let member = self.member(self.seat);
+        let earlier = member.flags.fetch_or(flags, SeqCst);
         member.doorbell.ring();
+        // Nothing that follows a member's leaving matters to other hosts.
+        let is_news =
+            earlier & Member::LEFT == 0 && flags != Member::HALTED && !self.is_inherited();
+        self.abroad().filter(|_| is_news).into_iter().for_each(|abroad| abroad.announce(flags));
     }
 
     /// Why `rank` will never act again, if it has died or raised one of the flags `gone`.
-    pub(crate) fn absence(&self, rank: usize, gone: u32) -> Option<Cause> {
-        let presence = self.job.presence(self.job_rank(rank));
-        // A rank raises its flags before it ends, so they are read after.
-        let has_ended = presence.has_ended();
-        let flags = self.member(rank).flags.load(SeqCst);
-        let meant_to = flags & (gone | Member::LEFT) != 0 || (has_ended && presence.has_closed());
+    pub fn absence(&self, rank: usize, gone: u32) -> Option<Cause> {
+        let Standing { flags, has_ended, has_closed, is_cut_off, pid } = self.standing(rank);
+        let meant_to = flags & (gone | Member::LEFT) != 0 || (has_ended && has_closed);
+        if is_cut_off && !meant_to {
+            return Some(Cause::Unreachable { rank, from: self.rank });
+        }
         if flags & Member::PANICKED != 0 || (has_ended && !meant_to) {
-            return Some(Cause::Died { rank, pid: presence.pid() });
+            return Some(Cause::Died { rank, pid });
         }
         meant_to.then(|| Cause::Left { ranks: vec![rank] })
     }
 
     /// Whether `rank` has ended with neither this team nor its world closed.
     pub(crate) fn is_unclosed(&self, rank: usize) -> bool {
-        let presence = self.job.presence(self.job_rank(rank));
-        presence.has_ended()
-            && !presence.has_closed()
-            && self.member(rank).flags.load(SeqCst) & Member::CLOSED == 0
+        let Standing { flags, has_ended, has_closed, .. } = self.standing(rank);
+        has_ended && !has_closed && flags & Member::CLOSED == 0
+    }
+
+    fn standing(&self, rank: usize) -> Standing {
+        let Some(seat) = self.seat_of(rank) else {
+            return self.abroad().map(|abroad| abroad.standing(rank)).unwrap_or_default();
+        };
+        let presence = self.job.presence(self.job_seat(seat));
+        // A rank raises its flags before it ends, so they are read after.
+        let has_ended = presence.has_ended();
+        let (flags, has_closed) = (self.member(seat).flags.load(SeqCst), presence.has_closed());
+        Standing { flags, has_ended, has_closed, is_cut_off: false, pid: presence.pid() }
     }
 
     fn wake_everyone(&self) {
-        for rank in 0..self.size() {
-            self.member(rank).doorbell.ring();
-            self.doorbell(rank).ring();
+        for seat in 0..self.seats() {
+            self.member(seat).doorbell.ring();
+            self.doorbell(seat).ring();
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use symcoll_core::limits::MAX_TEAMS;
 use symcoll_core::rendezvous::{Identity, Meeting};
 use symcoll_core::steps::Platform;
-use symcoll_core::{Algorithm, Error, Result, Settings};
+use symcoll_core::{Error, Result, Settings};
 use symcoll_kernels::Processor;
 
 use crate::control::Layout;
@@ -17,7 +17,7 @@ use crate::keeper::{self, Keeper};
 use crate::manners::Manners;
 use crate::memory::{Heap, Mapping, Muscle, Reservation, SharedFile};
 use crate::protocol::Doorbell;
-use crate::{Engine, Group};
+use crate::{Engine, Group, Placement};
 
 /// A rank's row in the roster.
 #[repr(C)]
@@ -29,7 +29,7 @@ pub struct Presence {
     /// Where its part of the world team lies.
     world: AtomicU64,
     /// The settings that all ranks must share.
-    agreed: [AtomicU64; 2],
+    agreed: [AtomicU64; 3],
     first_cache: AtomicU64,
     /// The cores that it may use, a bit each.
     cores: [AtomicU64; 16],
@@ -54,7 +54,7 @@ impl Presence {
         self.pid.store(std::process::id(), Relaxed);
         self.world.store(world.offset() as u64, Relaxed);
         self.first_cache.store(first_cache as u64, Relaxed);
-        for (word, (_, value)) in self.agreed.iter().zip(agreed(settings)) {
+        for (word, (_, value)) in self.agreed.iter().zip(settings.shared()) {
             word.store(value, Relaxed);
         }
         for core in cores::allowed() {
@@ -68,9 +68,17 @@ impl Presence {
     }
 }
 
-fn agreed(settings: &Settings) -> [(&'static str, u64); 2] {
-    let algorithm = settings.algorithm.map_or(0, |forced: Algorithm| forced as u64 + 1);
-    [("SYMCOLL_ALGORITHM", algorithm), ("SYMCOLL_FIRST_CALL", settings.first_call)]
+/// Wakes the threads of one rank that wait on its windows or pipes.
+pub struct Bell {
+    roster: Arc<Mapping>,
+    seat: usize,
+}
+
+impl Bell {
+    /// Call it after the store that they may be waiting for.
+    pub fn ring(&self) {
+        row(&self.roster, self.seat).doorbell.ring();
+    }
 }
 
 /// One rank's share of a job.
@@ -79,7 +87,10 @@ pub struct Job {
     pub settings: Settings,
     /// What all ranks choose algorithms by.
     pub platform: Platform,
-    pub(crate) rank: usize,
+    /// Its place among the job's ranks on this host.
+    pub(crate) seat: usize,
+    pub(crate) world_rank: usize,
+    pub(crate) placement: Option<Placement>,
     pub(crate) heap: Arc<Heap>,
     pub(crate) muscle: Muscle,
     pub(crate) manners: Manners,
@@ -91,11 +102,20 @@ pub struct Job {
 
 impl Job {
     /// Meets the other ranks, and returns the engine of the team that holds them all.
-    pub fn join(identity: &Identity, settings: Settings) -> Result<Engine> {
+    ///
+    /// With a `placement`, `identity` covers only the ranks of this host.
+    pub fn join(
+        identity: &Identity,
+        settings: Settings,
+        placement: Option<Placement>,
+    ) -> Result<Engine> {
         let (rank, size) = (identity.rank(), identity.size());
+        let world_rank = placement.as_ref().map_or(rank, |placement| placement.rank);
         let roster_bytes = 0..size * size_of::<Presence>();
         let lacking = |what: &'static str| {
-            move |error: io::Error| Error::Exhausted(format!("rank {rank} needs {what}: {error}"))
+            move |error: io::Error| {
+                Error::Exhausted(format!("rank {world_rank} needs {what}: {error}"))
+            }
         };
         let (mut meeting, file) = Meeting::join(identity, &settings, || {
             let file = SharedFile::create().map_err(lacking("1 more file descriptor"))?;
@@ -112,7 +132,13 @@ impl Job {
                 .map_err(lacking("a thread with a robust futex"))?;
             let ranks = Arc::clone(&roster);
             let has_ended = Box::new(move |rank| row(&ranks, rank).has_ended());
-            let heap = Arc::new(Heap::new(file, rank, size, settings.memory_limit, has_ended));
+            let heap = Arc::new(Heap::new(
+                file,
+                (rank, world_rank),
+                size,
+                settings.memory_limit,
+                has_ended,
+            ));
             let reservation = heap.reserve(Layout::new(size).bytes, size)?;
             row(&roster, rank).fill(&settings, &reservation, first_cache);
             Ok((roster, keeper, heap, reservation))
@@ -121,7 +147,7 @@ impl Job {
         let rows = Vec::from_iter((0..size).map(|rank| row(&roster, rank)));
         let parts =
             Vec::from_iter(rows.iter().map(|row| row.world.load(Relaxed) as usize).enumerate());
-        let mut shared = agreed(&settings).into_iter().zip(&rows[0].agreed);
+        let mut shared = settings.shared().into_iter().zip(&rows[0].agreed);
         let block =
             meeting.agree(match shared.find(|((_, ours), its)| *ours != its.load(Relaxed)) {
                 Some(((name, _), _)) => {
@@ -145,13 +171,24 @@ impl Job {
             teams: Mutex::default(),
             settings,
             platform,
-            rank,
+            seat: rank,
+            world_rank,
+            placement,
             heap,
             last_cache,
             roster,
             _keeper: keeper,
         };
-        Ok(Engine::new(Group::world(Arc::new(job), block)))
+        let bell = || Bell { roster: Arc::clone(&job.roster), seat: rank };
+        job.placement.iter().try_for_each(|placement| placement.network.start(bell()))?;
+        let world_size = job.placement.as_ref().map_or(size, |placement| placement.hosts.size());
+        Ok(Engine::new(Group::new(
+            Arc::new(job),
+            block,
+            (0..world_size).collect(),
+            "world".into(),
+            Vec::new(),
+        )))
     }
 
     /// Sets aside this rank's part of an allocation among `members` ranks.
@@ -162,7 +199,7 @@ impl Job {
     /// Sets aside this rank's part of a new team of `members` ranks.
     pub fn reserve_team(&self, members: usize) -> Result<Reservation> {
         if self.teams().len() >= MAX_TEAMS {
-            let rank = self.rank;
+            let rank = self.world_rank;
             return Err(Error::Exhausted(format!(
                 "rank {rank} is in {MAX_TEAMS} teams, which is the limit"
             )));
@@ -179,7 +216,14 @@ impl Job {
 
     /// Tells the peers that when this rank exits, it will have meant to.
     pub fn expect_exit(&self) {
-        self.presence(self.rank).closed.store(1, Release);
+        self.presence(self.seat).closed.store(1, Release);
+        self.placement.iter().for_each(|placement| placement.network.expect_exit());
+    }
+
+    /// A rank of the world's seat in the job, if it is on this host.
+    pub fn seat_of(&self, world_rank: usize) -> Option<usize> {
+        let Some(Placement { rank, hosts, .. }) = &self.placement else { return Some(world_rank) };
+        (hosts.host(world_rank) == hosts.host(*rank)).then(|| hosts.seat(world_rank))
     }
 
     #[inline(always)]

@@ -1,10 +1,12 @@
 //! The CPU backend of symcoll: ranks on one Linux host, which map each other's memory.
 //!
 //! A [`Job`] is one rank's share of the host, a [`Group`] its share of a team, and an [`Engine`]
-//! runs that team's collectives. Programs use the `symcoll` crate instead.
+//! runs that team's collectives. A *seat* is a member's place among those of the team that are on
+//! this host, which is its rank unless the team spans hosts. Programs use the `symcoll` crate instead.
 
 #![deny(unsafe_code)]
 
+mod abroad;
 mod control;
 mod engine;
 mod executor;
@@ -25,11 +27,13 @@ mod waiting;
 
 pub mod host;
 
+pub use abroad::{Abroad, Address, Change, Network, Placement, Standing, Survivors};
+pub use control::Member;
 pub use engine::Engine;
 pub use executor::Executor;
 pub use group::{Group, Site};
-pub use job::Job;
-pub use memory::{Block, Exclusive, Reservation};
+pub use job::{Bell, Job};
+pub use memory::{Block, Exclusive, Reservation, Unforked, Workbench, fork_generation};
 pub use pipes::SharedPipes;
 pub use symcoll_kernels::{Kernel, Processor};
 pub use vigil::Vigil;

@@ -31,7 +31,7 @@ struct End {
 impl SharedPipes {
     /// A rank makes only one for each team.
     pub fn new(group: Arc<Group>) -> Self {
-        let ends = vec![End::default(); group.size()];
+        let ends = vec![End::default(); group.seats()];
         Self { group, outgoing: ends.clone(), incoming: ends }
     }
 }
@@ -62,70 +62,80 @@ impl Group {
 
     /// Wakes this rank's other threads, for whom one thread has moved a message.
     pub fn wake_own_threads(&self) {
-        self.doorbell(self.rank()).ring();
+        self.doorbell(self.seat).ring();
     }
 }
 
 impl Pipes for SharedPipes {
     #[inline]
-    fn write(&mut self, peer: usize, bytes: &[u8]) -> usize {
+    fn write(&mut self, rank: usize, bytes: &[u8]) -> usize {
+        let Some(peer) = self.group.seat_of(rank) else {
+            return self.group.abroad().map_or(0, |abroad| abroad.write_pipe(rank, bytes));
+        };
         let (group, end) = (&self.group, &mut self.outgoing[peer]);
         let capacity = group.layout.pipe_capacity as u64;
         if end.position + bytes.len().min(BURST) as u64 > end.other + capacity {
-            end.other = group.pipe_ends(group.rank(), peer).released.position();
+            end.other = group.pipe_ends(group.seat, peer).released.position();
         }
-        let room = group.pipe_bytes((group.rank(), peer), end, end.other + capacity, bytes.len());
+        let room = group.pipe_bytes((group.seat, peer), end, end.other + capacity, bytes.len());
         room.copy_from(Region::readable(&bytes[..room.len()]));
         room.len()
     }
 
     #[inline]
-    fn flush(&mut self, peer: usize) {
-        self.group.pipe_ends(self.group.rank(), peer).written.publish(self.outgoing[peer].position);
+    fn flush(&mut self, rank: usize) {
+        let Some(peer) = self.group.seat_of(rank) else {
+            return self.group.abroad().map_or((), |abroad| abroad.flush_pipe(rank));
+        };
+        self.group.pipe_ends(self.group.seat, peer).written.publish(self.outgoing[peer].position);
         self.group.doorbell(peer).ring();
     }
 
-    fn drained(&mut self, peer: usize) -> bool {
-        self.group.pipe_ends(self.group.rank(), peer).released.position()
+    fn drained(&mut self, rank: usize) -> bool {
+        let Some(peer) = self.group.seat_of(rank) else { return true };
+        self.group.pipe_ends(self.group.seat, peer).released.position()
             == self.outgoing[peer].position
     }
 
     #[inline]
-    fn read(&mut self, peer: usize, bytes: &mut [u8]) -> usize {
+    fn read(&mut self, rank: usize, bytes: &mut [u8]) -> usize {
+        let Some(peer) = self.group.seat_of(rank) else {
+            return self.group.abroad().map_or(0, |abroad| abroad.read_pipe(rank, bytes));
+        };
         let (group, end) = (&self.group, &mut self.incoming[peer]);
         if end.position == end.other {
-            end.other = group.pipe_ends(peer, group.rank()).written.position();
+            end.other = group.pipe_ends(peer, group.seat).written.position();
             if end.position == end.other {
                 return 0;
             }
         }
-        let come = group.pipe_bytes((peer, group.rank()), end, end.other, bytes.len());
+        let come = group.pipe_bytes((peer, group.seat), end, end.other, bytes.len());
         Region::writable(&mut bytes[..come.len()]).copy_from(come);
         come.len()
     }
 
     #[inline]
-    fn release(&mut self, peer: usize) {
-        self.group
-            .pipe_ends(peer, self.group.rank())
-            .released
-            .publish(self.incoming[peer].position);
+    fn release(&mut self, rank: usize) {
+        let Some(peer) = self.group.seat_of(rank) else { return };
+        self.group.pipe_ends(peer, self.group.seat).released.publish(self.incoming[peer].position);
         self.group.doorbell(peer).ring();
     }
 
     #[inline]
-    fn lend(&self, bytes: &[u8]) -> Option<Loan> {
+    fn lend(&self, rank: usize, bytes: &[u8]) -> Option<Loan> {
+        self.group.seat_of(rank)?;
         // What fits in the pipe goes there, so that the sender need not wait.
         let is_large = bytes.len() > BURST.min(self.group.layout.pipe_capacity - LINE);
         Loan::new(is_large.then(|| self.group.job.heap.locate(Region::readable(bytes)))?? as u64)
     }
 
-    fn borrow(&mut self, peer: usize, loan: Loan, bytes: &mut [u8]) -> Result<(), Halted> {
+    fn borrow(&mut self, rank: usize, loan: Loan, bytes: &mut [u8]) -> Result<(), Halted> {
+        let peer = self.group.seat_of(rank).ok_or(Halted)?;
         let (job, offset) = (&self.group.job, loan.get() as usize);
-        match job.heap.region(self.group.job_rank(peer), offset..offset + bytes.len()) {
+        match job.heap.region(self.group.job_seat(peer), offset..offset + bytes.len()) {
             Ok(lent) => job.muscle.copy(Region::writable(bytes), lent),
             Err(error) => {
-                let reason = format!("cannot map the buffer of rank {peer}: {error}");
+                let reason = format!("cannot map a peer's buffer: {error}");
                 self.fail(Cause::Aborted { rank: self.group.rank(), reason });
             }
         }

@@ -12,7 +12,7 @@ use symcoll_core::{Cause, Error, Failure, Result};
 use crate::control::{Layout, Member};
 use crate::protocol::Doorbell;
 use crate::waiting::{Clock, Watch};
-use crate::{Group, Reservation, Site};
+use crate::{Group, Reservation, Site, Survivors};
 
 impl Group {
     /// The team of the members that call this, rather than die, leave or outlast the timeout.
@@ -24,24 +24,27 @@ impl Group {
         self.interrupt_calls();
 
         // The number of survivors is not known yet, and the layout's size does not grow evenly.
-        let sizes = (1..=self.size()).map(|size| (Layout::new(size).bytes, size));
+        let sizes = (1..=self.seats()).map(|size| (Layout::new(size).bytes, size));
         let reservation = self.job.reserve_team(sizes.max().map_or(1, |(_, size)| size));
+        if let Some(abroad) = self.abroad() {
+            // Peers wait for this rank until it answers or retires.
+            let reservation = reservation.inspect_err(|_| self.raise(Member::RETIRED))?;
+            let (id, survivors) = abroad.shrink(self, reservation.offset())?;
+            return self.successor(reservation, id, &survivors);
+        }
         let member = self.member(rank);
         let answer = reservation.as_ref().map_or(Member::EVICTED, |own| own.offset() as u64);
         let is_in_time = member.successor.compare_exchange(0, answer, SeqCst, SeqCst).is_ok();
         let reservation = reservation?;
         if !is_in_time {
             reservation.cancel();
-            return Err(Error::Invalid(format!(
-                "shrink: team \"{}\" has shrunk without this call",
-                self.name()
-            )));
+            return Err(self.shrunk_without());
         }
         member.doorbell.ring();
 
         // Peers count on this rank from here, so if it gives up, it must leave their new team.
         let start = self.job.heap.region(
-            self.job.rank,
+            self.job.seat,
             reservation.offset()..reservation.offset() + size_of::<Member>(),
         );
         let shrunk = self.agree_on_successor(reservation);
@@ -87,17 +90,34 @@ impl Group {
         let offset = |peer| {
             Some(self.member(peer).successor.load(SeqCst)).filter(|&at| at != Member::EVICTED)
         };
-        let part = |peer| Some((self.job_rank(peer), offset(peer)? as usize));
-        let parts = Vec::from_iter((0..self.size()).filter_map(part));
-        let new_rank = (0..self.rank()).filter_map(offset).count();
+        let survivors = Vec::from_iter(
+            (0..self.size()).filter_map(|peer| Some((peer, offset(peer)? as usize))),
+        );
+        self.successor(reservation, 0, &survivors)
+    }
+
+    fn successor(
+        &self,
+        reservation: Reservation,
+        id: u64,
+        survivors: &Survivors,
+    ) -> Result<Arc<Self>> {
+        if survivors.iter().all(|survivor| survivor.0 != self.rank()) {
+            reservation.cancel();
+            return Err(self.shrunk_without());
+        }
+        let part =
+            |&(rank, offset): &(usize, usize)| Some((self.job_seat(self.seat_of(rank)?), offset));
+        let block = reservation
+            .into_block(&Vec::from_iter(survivors.iter().filter_map(part)))?
+            .with_key(id);
+        let world_ranks = survivors.iter().map(|survivor| self.world_ranks()[survivor.0]).collect();
         let name = format!("{}/shrunk", self.name());
-        Ok(Self::new(
-            Arc::clone(&self.job),
-            reservation.into_block(&parts)?,
-            new_rank,
-            name,
-            self.ancestors.clone(),
-        ))
+        Ok(Self::new(Arc::clone(&self.job), block, world_ranks, name, self.ancestors.clone()))
+    }
+
+    fn shrunk_without(&self) -> Error {
+        Error::Invalid(format!("shrink: team \"{}\" has shrunk without this call", self.name()))
     }
 }
 

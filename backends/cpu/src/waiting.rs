@@ -6,7 +6,7 @@ use symcoll_core::{Cause, Halted, RankList, log};
 
 use crate::control::Member;
 use crate::protocol::Doorbell;
-use crate::{Group, Site};
+use crate::{Abroad, Group, Site};
 
 /// How long a wait yields before it sleeps.
 const YIELDING: Duration = Duration::from_millis(1);
@@ -75,9 +75,14 @@ impl Group {
         check: &dyn Fn() -> Result<(), Halted>,
     ) -> Result<Option<Cause>, Halted> {
         let settings = &self.job.settings;
-        let mut should_warn = settings.log >= log::Level::Warn;
-        let mut next_review = NAP;
+        // A wait with no limit is a server's, and is not stuck.
+        let mut should_warn =
+            settings.log >= log::Level::Warn && self.timeout().as_micros() < u64::MAX.into();
+        let (mut next_review, mut roll) =
+            (NAP, self.abroad().filter(|_| watch.site().sequence.is_some()));
         loop {
+            let is_slow = clock.waited >= settings.warn_after.min(self.timeout()) / 2;
+            roll.take_if(|_| is_slow).into_iter().for_each(Abroad::call_roll);
             let mut obstacle = watch.obstacle();
             if clock.waited >= next_review {
                 next_review = clock.waited + NAP;
@@ -89,11 +94,12 @@ impl Group {
             }
             if should_warn && clock.waited >= settings.warn_after {
                 should_warn = false;
-                self.warn(watch.site(), &watch.awaited(), clock.waited);
+                self.warn(watch.site(), &self.blamed(watch), clock.waited);
             }
             let mut found = false;
             watch.doorbell().sleep(NAP, self.job.platform.crowded, || {
                 found = look();
+                self.abroad().filter(|_| !found).into_iter().for_each(Abroad::rest);
                 found || check().is_err()
             });
             if found || look() {
@@ -110,14 +116,21 @@ impl Group {
             return Some(Cause::Interrupted { rank });
         }
         let after = self.timeout();
-        (waited >= after).then(|| Cause::Timeout { rank, after, awaited: watch.awaited() })
+        (waited >= after).then(|| Cause::Timeout { rank, after, awaited: self.blamed(watch) })
+    }
+
+    /// The ranks to name for a slow wait. Across hosts, the one that is awaited may be waiting too.
+    fn blamed(&self, watch: &dyn Watch) -> Vec<usize> {
+        let latecomers =
+            self.abroad().filter(|_| watch.site().sequence.is_some()).map(Abroad::latecomers);
+        latecomers.filter(|ranks| !ranks.is_empty()).unwrap_or_else(|| watch.awaited())
     }
 
     pub(crate) fn warn(&self, Site { call, sequence }: Site, awaited: &[usize], waited: Duration) {
         let number = sequence.map(|number| format!(" #{number}")).unwrap_or_default();
         let (team, awaited) = (self.name(), RankList(awaited));
         log::line(
-            self.job.rank,
+            self.job.world_rank,
             format_args!("{call}{number} on team \"{team}\" has waited {waited:.1?} for {awaited}"),
         );
     }
@@ -131,7 +144,49 @@ impl Group {
         peer: Option<usize>,
         look: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
-        self.wait_for(|| AtHome { group: self, call, peer }, look)
+        let watch = || AtHome { group: self, call, peer };
+        if self.abroad().is_some() {
+            self.wait_abroad(&watch(), look)
+        } else {
+            self.wait_for(watch, look)
+        }
+    }
+
+    /// Repeats `look` until something has come from `rank`, or `obstacle` says that nothing will.
+    pub fn wait_for_rank<R>(
+        &self,
+        site: Site,
+        rank: usize,
+        obstacle: &dyn Fn() -> Option<Cause>,
+        look: impl FnMut() -> Option<R>,
+    ) -> Result<R, Halted> {
+        self.wait_abroad(&Afar { group: self, site, rank, obstacle }, look)
+    }
+
+    /// Looking at the network is a system call, so there is nothing to gain from spinning.
+    #[inline(never)]
+    fn wait_abroad<R>(
+        &self,
+        watch: &dyn Watch,
+        mut look: impl FnMut() -> Option<R>,
+    ) -> Result<R, Halted> {
+        let mut found = look();
+        if found.is_none() {
+            self.linger(watch, &mut || {
+                self.progress();
+                found = look();
+                found.is_some()
+            })?;
+        }
+        found.ok_or(Halted)
+    }
+
+    /// Takes in whatever has come from other hosts.
+    #[inline(always)]
+    fn progress(&self) {
+        if let Some(abroad) = self.abroad() {
+            abroad.progress();
+        }
     }
 
     /// Tries `look` once, and fails if a rank has died or `peer` has left.
@@ -142,6 +197,7 @@ impl Group {
         peer: Option<usize>,
         mut look: impl FnMut() -> Option<R>,
     ) -> Result<Option<R>, Halted> {
+        self.progress();
         if let Some(found) = look() {
             return Ok(Some(found));
         }
@@ -162,7 +218,7 @@ impl Group {
     pub fn idle_at_home(&self, mut is_done: impl FnMut() -> bool) {
         let mut is_over = || self.check().is_err() || is_done();
         while !is_over()
-            && !self.doorbell(self.rank()).sleep(NAP, self.job.platform.crowded, &mut is_over)
+            && !self.doorbell(self.seat).sleep(NAP, self.job.platform.crowded, &mut is_over)
         {
         }
     }
@@ -199,7 +255,7 @@ impl Watch for AtHome<'_> {
     }
 
     fn doorbell(&self) -> &Doorbell {
-        self.group.doorbell(self.group.rank())
+        self.group.doorbell(self.group.seat)
     }
 
     fn awaited(&self) -> Vec<usize> {
@@ -224,5 +280,30 @@ impl Watch for AtHome<'_> {
             }
         }
         (!left.is_empty() && left.len() + 1 == group.size()).then_some(Cause::Left { ranks: left })
+    }
+}
+
+struct Afar<'a> {
+    group: &'a Group,
+    site: Site,
+    rank: usize,
+    obstacle: &'a dyn Fn() -> Option<Cause>,
+}
+
+impl Watch for Afar<'_> {
+    fn site(&self) -> Site {
+        self.site
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        self.group.doorbell(self.group.seat)
+    }
+
+    fn awaited(&self) -> Vec<usize> {
+        vec![self.rank]
+    }
+
+    fn obstacle(&self) -> Option<Cause> {
+        (self.obstacle)()
     }
 }

@@ -77,7 +77,7 @@ impl Element {
 }
 
 /// An [`Update`](symcoll_core::Update) without its operands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit, strum::FromRepr)]
 #[repr(u64)]
 #[expect(missing_docs, reason = "each is named for its operation")]
 pub enum Change {

@@ -58,8 +58,8 @@ pub trait Device: Any + Send + Sync {
     /// Maps what another process shared.
     fn import(&'static self, export: &Export) -> Result<Allocation>;
 
-    /// Lets this device reach the memory that this process has on `peer`, which is of the same kind.
-    fn enable_access(&self, peer: &dyn Device) -> Result<()>;
+    /// Lets this device reach the memory that this process has mapped on the one with the id `peer`.
+    fn enable_access(&self, peer: u64) -> Result<()>;
 
     /// Waits for all of this process's work on the device.
     fn synchronize(&self) -> Result<()>;
@@ -69,6 +69,9 @@ pub trait Device: Any + Send + Sync {
 
     /// Waits for the work on `stream`.
     fn drain(&self, stream: &Stream) -> Result<()>;
+
+    /// Whether the work on `stream` is done.
+    fn is_idle(&self, stream: &Stream) -> Result<bool>;
 
     /// Makes later work on `later` wait for what `earlier` holds now.
     fn order(&'static self, earlier: &Stream, later: &Stream) -> Result<()>;

@@ -28,6 +28,12 @@ impl Stream {
         Self { device, raw, _owner: Arc::new(owner) }
     }
 
+    /// The same stream, whose last clone drops `guard` before it destroys the stream.
+    #[doc(hidden)]
+    pub fn guarded(self, guard: impl Send + Sync + 'static) -> Self {
+        Self { _owner: Arc::new((guard, self._owner)), ..self }
+    }
+
     /// The vendor's handle.
     pub fn raw(&self) -> usize {
         self.raw

@@ -1,7 +1,5 @@
 //! A GPU's memory and streams.
 
-use std::any::Any;
-
 use symcoll_core::Result;
 use symcoll_device::loader::{Handle, handle};
 use symcoll_device::{Allocation, Device, Export, Graph, Replay, Stream, Ticket, call};
@@ -51,9 +49,14 @@ impl Device for Gpu {
         Owned::create(self, |api| api.close_import, import).map(|memory| self.allocation(memory))
     }
 
-    fn enable_access(&self, peer: &dyn Device) -> Result<()> {
-        let peer = (peer as &dyn Any).downcast_ref::<Self>();
-        let Some(peer) = peer.filter(|peer| peer.ordinal != self.ordinal) else { return Ok(()) };
+    /// Memory that was imported, and is on a device that this process has not opened, enables it itself.
+    fn enable_access(&self, peer: u64) -> Result<()> {
+        let is_peer = |gpu: &&Self| {
+            gpu.id() == peer
+                && gpu.ordinal != self.ordinal
+                && gpu.driver.vendor == self.driver.vendor
+        };
+        let Some(peer) = Self::opened().into_iter().find(is_peer) else { return Ok(()) };
         // SAFETY: the context is a live one.
         self.enter(|driver| unsafe {
             let (name, status) = match &driver.own {
@@ -90,6 +93,17 @@ impl Device for Gpu {
         // SAFETY: the stream is live.
         self.enter(|driver| unsafe {
             call!(driver, driver.common.synchronize_stream, handle(stream.raw()))
+        })
+    }
+
+    fn is_idle(&self, stream: &Stream) -> Result<bool> {
+        self.enter(|driver| {
+            let query = driver.common.query_stream;
+            // SAFETY: the stream is live.
+            match unsafe { (query.call)(handle(stream.raw())) } {
+                constants::NOT_READY => Ok(false),
+                status => driver.check(query.name, status).map(|()| true),
+            }
         })
     }
 

@@ -63,6 +63,7 @@ table! {
     create_stream: hipStreamCreateWithFlags/cuStreamCreate(*mut Handle, c_uint);
     destroy_stream: hipStreamDestroy/cuStreamDestroy_v2(Handle);
     synchronize_stream: hipStreamSynchronize/cuStreamSynchronize(Handle);
+    query_stream: hipStreamQuery/cuStreamQuery(Handle);
     capture_status: hipStreamIsCapturing/cuStreamIsCapturing(Handle, *mut c_int);
     begin_capture: hipStreamBeginCapture/cuStreamBeginCapture_v2(Handle, c_int);
     end_capture: hipStreamEndCapture/cuStreamEndCapture(Handle, *mut Handle);
@@ -104,6 +105,7 @@ table! {
 pub mod constants {
     #![expect(missing_docs, reason = "each is named for its meaning")]
     pub const OUT_OF_MEMORY: i32 = 2;
+    pub const NOT_READY: i32 = 600;
     pub const PEER_ALREADY_ENABLED: i32 = 704;
     pub const MULTIPROCESSOR_COUNT: [i32; 2] = [63, 16];
     pub const CUDA_COMPUTE_CAPABILITY: [i32; 2] = [75, 76];

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use strum::VariantArray;
-use symcoll_core::{DType, Error, Result};
+use symcoll_core::{DType, Error, Result, lock};
 use symcoll_device::call;
 use symcoll_device::loader::{Function, Handle, handle};
 
 use crate::driver::{Driver, Own, constants};
 use crate::layout::{THREADS, library_source};
 use crate::{Kernel, Module, Vendor};
+
+static OPEN: Mutex<BTreeMap<(u8, usize), &Gpu>> = Mutex::new(BTreeMap::new());
 
 /// A device. It stays open for as long as the process lives.
 pub struct Gpu {
@@ -51,14 +53,13 @@ impl Gpu {
 
     /// The device with `ordinal`.
     pub fn open(vendor: Vendor, ordinal: usize) -> Result<&'static Self> {
-        static OPEN: Mutex<BTreeMap<(u8, usize), &Gpu>> = Mutex::new(BTreeMap::new());
         let (driver, count) = (Driver::get(vendor)?, Self::count(vendor)?);
         if ordinal >= count {
             return Err(Error::Device(format!(
                 "there is no {vendor} device {ordinal} among {count}"
             )));
         }
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = lock(&OPEN);
         if let Some(gpu) = open.get(&(vendor as u8, ordinal)) {
             return Ok(gpu);
         }
@@ -85,6 +86,10 @@ impl Gpu {
             library: OnceLock::new(),
         };
         Ok(open.entry((vendor as u8, ordinal)).or_insert(Box::leak(Box::new(gpu))))
+    }
+
+    pub(crate) fn opened() -> Vec<&'static Self> {
+        lock(&OPEN).values().copied().collect()
     }
 
     /// The library's kernels, all loaded at once: loading one later would wait for a spinning peer.

@@ -115,7 +115,7 @@ fn the_declarations_agree_with_an_independent_binding() {
         hipDrvGetErrorString(_ _) hipDeviceSynchronize() hipMalloc(_ _) hipFree(_) hipHostMalloc(_ _ _) hipHostFree(_)
         hipIpcGetMemHandle(_ _) hipIpcOpenMemHandle(_ _ _) hipIpcCloseMemHandle(_) hipMemcpyHtoDAsync(_ _ _ _)
         hipMemcpyDtoHAsync(_ _ _ _) hipMemsetD8Async(_ _ _ _) hipStreamCreateWithFlags(_ _) hipStreamDestroy(_)
-        hipStreamSynchronize(_) hipStreamIsCapturing(_ _) hipStreamBeginCapture(_ _) hipStreamEndCapture(_ _)
+        hipStreamSynchronize(_) hipStreamQuery(_) hipStreamIsCapturing(_ _) hipStreamBeginCapture(_ _) hipStreamEndCapture(_ _)
         hipGraphInstantiateWithFlags(_ _ _) hipGraphUpload(_ _) hipGraphLaunch(_ _) hipGraphDestroy(_) hipGraphExecDestroy(_)
         hipEventCreateWithFlags(_ _) hipEventDestroy(_) hipEventRecord(_ _) hipStreamWaitEvent(_ _ _) hipModuleLoadData(_ _)
         hipModuleUnload(_) hipModuleGetFunction(_ _ _) hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(_ _ _ _)
@@ -133,6 +133,7 @@ fn the_declarations_agree_with_an_independent_binding() {
     );
 
     let pairs = [
+        (constants::NOT_READY as u32, theirs::hipError_t_hipErrorNotReady),
         (constants::OUT_OF_MEMORY as u32, theirs::hipError_t_hipErrorOutOfMemory),
         (
             constants::PEER_ALREADY_ENABLED as u32,

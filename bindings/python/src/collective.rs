@@ -2,11 +2,10 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use symcoll::device::DeviceTeam;
 use symcoll::{Buffers, Collective, DType, Op, Team};
 use symcoll_core::{CallKind, OpKind};
 
-use crate::device::Site;
+use crate::device::{Devices, Site};
 use crate::errors::invalid;
 use crate::view::{Bytes, Class, Kind, View};
 
@@ -84,7 +83,7 @@ impl Call {
         }
     }
 
-    pub fn enqueue(&self, team: &DeviceTeam, site: Site) -> symcoll::Result<()> {
+    pub fn enqueue(&self, team: &Devices, site: Site) -> symcoll::Result<()> {
         let (input, output) = self.buffers(team.rank(), team.size());
         let slice = |bytes| site.slice(bytes, self.dtype);
         team.collective(self.collective(), slice(input), output.map(slice), &site.stream(team)?)

@@ -1,5 +1,6 @@
 //! Arrays on a GPU or an NPU: their teams, their streams and their symmetric memory.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -20,6 +21,8 @@ pub struct Devices {
     team: DeviceTeam,
     /// Memory for results that go back to Python. Allocating it anew could wait for the device.
     spare: Mutex<Vec<DeviceArray>>,
+    /// The streams that have had calls since the last [`Self::synchronize_all`], by handle.
+    used: Mutex<BTreeMap<usize, Stream>>,
 }
 
 impl Devices {
@@ -30,6 +33,12 @@ impl Devices {
         team.ok_or_else(|| {
             invalid("the array is not this rank's symmetric memory: make it with `Team.zeros`")
         })
+    }
+
+    /// Waits for the team's calls, on whichever streams they were made.
+    pub fn synchronize_all(&self) -> symcoll::Result<()> {
+        let used = std::mem::take(&mut *lock(&self.used));
+        used.values().try_for_each(|stream| self.synchronize(stream)).and_then(|()| self.check())
     }
 
     /// Lends `bytes` of device memory to work that has ended when it returns.
@@ -82,13 +91,16 @@ impl Site {
     /// Gives the members of `host` this device each. This is a collective call.
     pub fn join(self, host: &symcoll::Team) -> symcoll::Result<Arc<Devices>> {
         let team = DeviceTeam::new(host, self.backend, self.device[1] as usize)?;
-        let (team, mut teams) = (Arc::new(Devices { team, spare: Mutex::default() }), lock(&TEAMS));
+        let (team, mut teams) = (
+            Arc::new(Devices { team, spare: Mutex::default(), used: Mutex::default() }),
+            lock(&TEAMS),
+        );
         teams.retain(|team| team.strong_count() > 0);
         teams.push(Arc::downgrade(&team));
         Ok(team)
     }
 
-    pub fn stream(self, team: &DeviceTeam) -> symcoll::Result<Stream> {
+    pub fn stream(self, team: &Devices) -> symcoll::Result<Stream> {
         if self.device[1] as usize != team.ordinal() {
             return Err(Error::Invalid(format!(
                 "the array is on device {}, but this team uses device {}",
@@ -97,7 +109,8 @@ impl Site {
             )));
         }
         // SAFETY: it is a stream of this device, and frameworks keep theirs for good.
-        Ok(unsafe { team.borrow_stream(self.stream) })
+        let stream = unsafe { team.borrow_stream(self.stream) };
+        Ok(lock(&team.used).entry(self.stream).or_insert(stream).clone())
     }
 
     pub fn slice(self, bytes: Bytes, dtype: DType) -> DeviceSlice<'static> {
@@ -154,7 +167,9 @@ pub struct DeviceView {
     pub bytes: usize,
     /// A DLPack type code, and bits.
     pub element: (u8, u8),
-    pub site: Site,
+    device: [i32; 2],
+    /// A handle, or a function that gives one.
+    stream: Py<PyAny>,
     _owner: Py<PyAny>,
 }
 
@@ -166,12 +181,22 @@ impl DeviceView {
         bytes: usize,
         element: (u8, u8),
         device: [i32; 2],
-        stream: usize,
+        stream: Py<PyAny>,
         owner: Py<PyAny>,
     ) -> PyResult<Self> {
         address
             .checked_add(bytes)
             .ok_or_else(|| invalid("the array ends past the last address"))?;
-        Ok(Self { address, bytes, element, site: Site::new(device, stream)?, _owner: owner })
+        Ok(Self { address, bytes, element, device, stream, _owner: owner })
+    }
+}
+
+impl DeviceView {
+    pub fn site(&self, py: Python) -> PyResult<Site> {
+        let stream = self.stream.bind(py);
+        Site::new(
+            self.device,
+            if stream.is_callable() { stream.call0()? } else { stream.clone() }.extract()?,
+        )
     }
 }

@@ -82,8 +82,10 @@ pub fn transfer(
     let at = Located::new(remote_name, theirs, remote.1, count)?;
     let (context, window, offset) = (at.context(team), &at.allocation.window, at.offset);
     let (addresses, start) =
-        (bytes.addresses(), window.peer_ptr(rank).map_err(raise)?.addr() + offset);
-    let overlaps = start < addresses.end && addresses.start < start + addresses.len();
+        (bytes.addresses(), window.peer_ptr(rank).map(|start| start.addr() + offset));
+    let is_near = start.is_ok();
+    let overlaps =
+        start.is_ok_and(|start| start < addresses.end && addresses.start < start + addresses.len());
     let mut copy = move || match (is_put, overlaps) {
         (true, false) => context.put(window, offset, bytes.as_ref(), rank),
         (false, false) => context.get(bytes.as_mut(), window, offset, rank),
@@ -94,7 +96,8 @@ pub fn transfer(
             got.map(|got| bytes.as_mut().copy_from_slice(&got))
         }
     };
-    if addresses.len() < LONG { copy().map_err(raise) } else { waiting(py, copy) }
+    // A rank on another host may keep it waiting.
+    if addresses.len() < LONG && is_near { copy().map_err(raise) } else { waiting(py, copy) }
 }
 
 /// Sets or adds to a signal. With no `rank`, it only checks its arguments.
@@ -239,6 +242,7 @@ pub fn atomic(
             return Symmetric::new(array)?.update(py, index, update, rank)?.into_py_any(py);
         }
         let (window, index) = Located::new("array", view, index, 1)?.typed::<T>();
-        team.context.atomic(window.at(index), rank).update(update).map_err(raise)?.into_py_any(py)
+        let apply = || team.context.atomic(window.at(index), rank).update(update);
+        if window.peer_ptr(rank).is_ok() { apply().map_err(raise) } else { waiting(py, apply) }?.into_py_any(py)
     }, Err(unsuitable("32- or 64-bit numbers", view.kind)))
 }

@@ -32,15 +32,18 @@ pub fn new_job_id() -> PyResult<String> {
 #[pyfunction]
 pub fn join(
     py: Python,
-    identity: Option<(String, usize, usize)>,
+    identity: Option<(String, usize, usize, Option<String>)>,
     timeout: Option<f64>,
 ) -> PyResult<Team> {
     let mut settings = Settings::default();
     settings.interrupted = interrupted;
     settings.timeout = timeout.map_or(Ok(settings.timeout), duration)?;
     let world = waiting(py, || {
-        let identity = identity.map_or_else(Launcher::identity, |(job, rank, size)| {
-            Identity::new(job.into(), rank, size)
+        let identity = identity.map_or_else(Launcher::identity, |(job, rank, size, venue)| {
+            let venue = venue.map(|text| text.parse()).transpose()?;
+            Ok(venue
+                .into_iter()
+                .fold(Identity::new(job.into(), rank, size)?, Identity::across_hosts))
         });
         symcoll::init_with(&identity?, settings.with_env()?)
     });
@@ -114,6 +117,11 @@ impl Team {
     #[getter]
     fn identity(&self) -> (usize, usize, &str, Vec<usize>) {
         (self.context.rank(), self.context.size(), self.context.name(), self.context.world_ranks())
+    }
+
+    #[getter]
+    fn hosts(&self) -> Vec<usize> {
+        self.context.hosts()
     }
 
     #[pyo3(signature = (blocks, name, input=None, output=None, op=None, root=None, counts=None, /))]
@@ -201,10 +209,10 @@ impl Team {
         Ok(DeviceMemory { owner: Arc::new(owner), site, rank: self.context.rank() })
     }
 
-    /// Raises what this rank's streams have run into. With `waits`, it lets the latest call end first.
+    /// Raises what this rank's streams have run into. With `waits`, it lets their calls end first.
     fn check_device(&self, py: Python, waits: bool) -> PyResult<()> {
-        let Some((team, site)) = self.devices() else { return Ok(()) };
-        waiting(py, || if waits { team.synchronize(&site.stream(&team)?) } else { team.check() })
+        let Some((team, _)) = self.devices() else { return Ok(()) };
+        waiting(py, || if waits { team.synchronize_all() } else { team.check() })
     }
 
     fn split(&self, py: Python, colour: usize, key: i64) -> PyResult<Self> {
@@ -253,7 +261,7 @@ impl Team {
         self.context.fence().map_err(raise)
     }
 
-    fn quiet(&self) -> PyResult<()> {
-        self.context.quiet().map_err(raise)
+    fn quiet(&self, py: Python) -> PyResult<()> {
+        waiting(py, || self.context.quiet())
     }
 }

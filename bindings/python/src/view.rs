@@ -143,11 +143,11 @@ impl View {
     pub fn anywhere(array: &Bound<PyAny>) -> PyResult<Self> {
         let py = array.py();
         let view = if let Ok(view) = array.cast_exact::<DeviceView>() {
-            let DeviceView { address, bytes, element: (code, bits), site, .. } = *view.get();
+            let DeviceView { address, bytes, element: (code, bits), .. } = *view.get();
             Self {
                 bytes: Bytes { address, length: bytes },
                 kind: Kind::new(code, usize::from(bits / 8)),
-                site: Some(site),
+                site: Some(view.get().site(py)?),
                 is_writable: true,
                 _owner: Owner::Object { _held: array.clone().unbind() },
             }

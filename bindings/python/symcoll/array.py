@@ -3,8 +3,8 @@
 import math
 import operator
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from symcoll import _native
 
@@ -24,6 +24,14 @@ _ELEMENTS = {
     "float8_e5m2": (12, 8),
 }
 _BUILT_IN = {"int": "int64", "float": "float64", "complex": "complex128"}
+
+Stream: TypeAlias = int | Callable[[], int]
+"""A stream's handle, or a function that gives it at each call.
+
+torch_npu needs `lambda: torch.npu.current_stream().npu_stream`: only reading the handle puts its
+earlier operators on the stream.
+"""
+
 CPU = (1, 0)
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10, "npu": 12}
 
@@ -57,17 +65,14 @@ def device_view(
     shape: int | Sequence[int],
     dtype: object,
     device: object,
-    stream: int,
+    stream: Stream,
     *,
     owner: object = None,
 ) -> _native.DeviceView:
-    """Contiguous memory on a GPU or an NPU, by its address, for calls on the stream `stream`.
+    """Contiguous memory on a GPU or an NPU, by its address, for calls on `stream`.
 
     It serves wherever an array does, and keeps `owner` alive. The memory must stay valid until the
-    stream has done those calls. With torch_npu:
-
-        stream = torch.npu.current_stream().npu_stream
-        world.allreduce(symcoll.device_view(x.data_ptr(), x.shape, x.dtype, x.device, stream))
+    stream has done those calls.
     """
     _, name, size = layout(shape, dtype)
     place = dlpack_device(device)
@@ -123,8 +128,8 @@ class SymmetricArray:
             raise TypeError("only an array on a device is known by its address")
         return self._memory.address
 
-    def on(self, stream: int) -> _native.DeviceView:
-        """The same device memory, for calls on the stream with the handle `stream`."""
+    def on(self, stream: Stream) -> _native.DeviceView:
+        """The same device memory, for calls on `stream`."""
         size, element = layout(self.shape, self.dtype)[2], _ELEMENTS[self.dtype]
         return _native.DeviceView(self.address, size, element, self._device, stream, self)
 

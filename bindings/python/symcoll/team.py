@@ -38,6 +38,7 @@ class Team(Collectives[None], OneSided):
         size: The number of ranks.
         name: What messages call the team.
         world_ranks: Each member's rank in the world.
+        hosts: Each member's host, numbered from 0.
         start: The same calls, in the form that returns a `Request`.
     """
 
@@ -45,6 +46,7 @@ class Team(Collectives[None], OneSided):
         self._native = native
         self._call = functools.partial(native.collective, True)  # type: ignore[assignment]
         self.rank, self.size, self.name, self.world_ranks = native.identity
+        self.hosts = native.hosts
         self.start = Started(native)
         _teams.add(self)
 
@@ -108,17 +110,18 @@ class Team(Collectives[None], OneSided):
 
 
 def init(
-    job: str | None = None, rank: int = 0, size: int = 1, *, timeout: float | None = None
+    job: str | None = None, rank: int = 0, size: int = 1, *, rendezvous: str | None = None, timeout: float | None = None
 ) -> Team:
     """Meets the other ranks, and returns the team of them all.
 
     It recognises `symcoll run`, torchrun, mpirun and srun; with no launcher there is one rank. A
-    program that starts its own ranks passes each the same `job`, from `new_job_id`. `timeout` is in
-    seconds, and SYMCOLL_TIMEOUT overrides it.
+    program that starts its own ranks passes each the same `job`, from `new_job_id`. Across hosts it
+    also passes `rendezvous`: rank 0's HOST or HOST:PORT. `timeout` is in seconds, and
+    SYMCOLL_TIMEOUT overrides it.
     """
-    if job is None and (rank, size) != (0, 1):
-        raise ValueError("a rank and a size need a job id, from symcoll.new_job_id()")
-    return Team(_native.join(None if job is None else (job, rank, size), timeout))
+    if job is None and (rank, size, rendezvous) != (0, 1, None):
+        raise ValueError("a rank, a size and a rendezvous need a job id, from symcoll.new_job_id()")
+    return Team(_native.join(None if job is None else (job, rank, size, rendezvous), timeout))
 
 
 _teams: weakref.WeakSet[Team] = weakref.WeakSet()

@@ -51,7 +51,7 @@ def test_collectives():
     address, data = npu.tensor(np.arange(4, dtype=np.float16) + world.rank)
     gathered = world.zeros(8, "float16", npu.device)
     world.allreduce(data, op="avg")
-    world.allgather(data, gathered.on(npu.stream))
+    world.allgather(data, gathered.on(lambda: npu.stream))
     world.synchronize()
     assert npu.read(address, 4, np.float16) == [0.5, 1.5, 2.5, 3.5]
     assert npu.read(gathered.address, 8, np.float16) == [0.5, 1.5, 2.5, 3.5] * 2

@@ -39,7 +39,7 @@ impl Workspace {
                 let gap = buffer.as_ptr().align_offset(PAGE);
                 &mut buffer[gap..]
             });
-            let geometry = Geometry::new(case, in_place, world.rank(), world.size());
+            let geometry = Geometry::new(case, in_place, world);
             let (output, toucher) = (
                 (!geometry.is_one_buffer).then_some(output),
                 Toucher::new(case.dtype, world.rank()),

@@ -49,7 +49,7 @@ impl Workspace {
                 operation: if is_primitive { Operation::Sendrecv } else { case.operation },
                 ..case
             };
-            let mut geometry = Geometry::new(moved, in_place, world.rank(), world.size());
+            let mut geometry = Geometry::new(moved, in_place, world);
             // Streams that share a GPU run side by side only once a first call has ended.
             self.call(case, &mut geometry, 0)?;
             let mut graphs = Vec::new();

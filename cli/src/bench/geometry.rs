@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
+use symcoll::Team;
 use symcoll::{Collective, Op};
+use symcoll_core::hosts::Hosts;
+use symcoll_core::reference::Order;
 
 use super::Case;
 use super::arguments::Operation::*;
@@ -10,6 +13,8 @@ use super::pattern::Pattern;
 
 /// One form of one case, on one rank.
 pub struct Geometry {
+    /// That of the reduction which this rank gets.
+    order: Order,
     pub case: Case,
     /// Whether there is one buffer. A broadcast always has one.
     pub is_one_buffer: bool,
@@ -37,7 +42,11 @@ impl Geometry {
         if matches!(case.operation, Broadcast | Sendrecv) { &[false] } else { &[false, true] }
     }
 
-    pub fn new(case: Case, in_place: bool, rank: usize, size: usize) -> Self {
+    pub fn new(case: Case, in_place: bool, world: &Team) -> Self {
+        let (rank, size) = (world.rank(), world.size());
+        let hosts = Hosts::new(world.hosts());
+        let order =
+            if case.operation == Scan { Order::up_to(&hosts, rank) } else { Order::of_all(&hosts) };
         let is_split = matches!(
             case.operation,
             Alltoall | Alltoallv | Allgather | ReduceScatter | Gather | Scatter
@@ -61,7 +70,7 @@ impl Geometry {
         };
         let (shapes, is_one_buffer) =
             ((0..size).map(shape).collect(), in_place || case.operation == Broadcast);
-        Self { case, is_one_buffer, whole, rank, block, counts, shapes, root: 0 }
+        Self { order, case, is_one_buffer, whole, rank, block, counts, shapes, root: 0 }
     }
 
     /// Chooses the root of a call.
@@ -104,7 +113,7 @@ impl Geometry {
         let Case { operation, dtype, op, .. } = self.case;
         let (&Self { rank, root, block, .. }, size) = (self, self.shapes.len());
         let wrong = |bytes: &[u8], ranks, offset| {
-            Pattern::result(dtype, op, ranks).count_wrong(bytes, offset)
+            Pattern::result(dtype, op, ranks, &self.order).count_wrong(bytes, offset)
         };
         let pair = |from, to| match operation {
             Alltoallv => uneven(block / dtype.size(), size, from, to) * dtype.size(),

@@ -53,12 +53,9 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Outcome {
     let ranks = arguments.ranks.unwrap_or(2);
     check_root(arguments, ranks)?;
     match arguments.backend {
-        Backend::Cpu | Backend::Acl => run::main(&run::Arguments {
-            ranks,
-            no_bind: false,
-            keep_going: false,
-            command: command.to_vec(),
-        }),
+        Backend::Cpu | Backend::Acl => {
+            run::main(&run::Arguments { ranks, command: command.to_vec(), ..Default::default() })
+        }
         _ if std::env::var_os(CONNECTIONS).is_none() => {
             Err(Command::new(&command[0]).args(&command[1..]).env(CONNECTIONS, "32").exec().into())
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
 use symcoll::{DType, Op};
-use symcoll_core::reference;
+use symcoll_core::reference::{self, Order};
 
 /// Elements after which a pattern repeats. It is prime, so no tile or block is a multiple of it.
 const PERIOD: usize = 1021;
@@ -25,12 +25,15 @@ impl Pattern {
     }
 
     /// The reduction of the inputs of `ranks`. Without an operator there is one rank.
-    pub fn result(dtype: DType, op: Option<Op>, ranks: Range<usize>) -> Self {
+    pub fn result(dtype: DType, op: Option<Op>, ranks: Range<usize>, order: &Order) -> Self {
         let mut inputs = Vec::from_iter(ranks.map(|rank| Self::input(dtype, rank).bytes));
         let bytes = match op {
-            Some(op) => {
-                reference::reduce(dtype, op, &Vec::from_iter(inputs.iter().map(Vec::as_slice)))
-            }
+            Some(op) => reference::reduce_in(
+                order,
+                dtype,
+                op,
+                &Vec::from_iter(inputs.iter().map(Vec::as_slice)),
+            ),
             None => inputs.swap_remove(0),
         };
         Self { dtype, bytes }

@@ -8,6 +8,7 @@
 //! - a *race*, if two accesses to a byte, one a write, are not ordered by signals and waits;
 //! - a *wrong result*, if an output byte does not come from the right inputs in rank order.
 
+pub mod across;
 mod play;
 mod record;
 mod scenario;

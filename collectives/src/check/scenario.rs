@@ -9,10 +9,6 @@ use super::Flaw;
 use crate::select::Table;
 use crate::{Call, Collective, Lengths};
 
-/// The type of the elements. Only its size matters to an algorithm.
-pub const DTYPE: DType = DType::F32;
-const ELEMENT: usize = DTYPE.size();
-
 /// Which ranks have their buffers in symmetric memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
@@ -29,6 +25,8 @@ pub enum Memory {
 pub struct Scenario {
     /// Which collective.
     pub kind: CallKind,
+    /// The type of the elements.
+    pub dtype: DType,
     /// Elements in the buffer, or in each block of it. Uneven blocks have up to this many.
     pub count: usize,
     /// Whether uneven blocks are full, half and empty, or differ by an element or two.
@@ -103,17 +101,17 @@ impl Scenario {
             Barrier | Buffer | Window | Split | Refused => (Collective::Barrier, 0, 0),
         };
         let lengths = match self.in_place {
-            true => Lengths::InPlace(input.max(output) * ELEMENT),
-            false => Lengths::Apart(input * ELEMENT, output * ELEMENT),
+            true => Lengths::InPlace(input.max(output) * self.dtype.size()),
+            false => Lengths::Apart(input * self.dtype.size(), output * self.dtype.size()),
         };
-        let call = Call::new(collective, DTYPE, lengths, rank, size);
+        let call = Call::new(collective, self.dtype, lengths, rank, size);
         call.map(|call| with(&call)).map_err(|error| Flaw::Wrong(error.to_string()))
     }
 
     /// What `rank` must end up with. This restates each collective, apart from its algorithms.
     pub(super) fn expected(&self, rank: usize, size: usize) -> Vec<Expected> {
         use CallKind::*;
-        let bytes = |from, to| self.block(from, to) * ELEMENT;
+        let bytes = |from, to| self.block(from, to) * self.dtype.size();
         // Blocks repeat every three ranks, so a sum over the first `to` takes three terms.
         let sent_before = |from, to: usize| {
             (0..3).map(|phase| bytes(from, phase) * (to + 2 - phase).div_euclid(3)).sum()
@@ -142,7 +140,7 @@ impl Scenario {
 
     /// The fewest bytes that must come to the busiest rank, in any algorithm.
     pub fn lower_bound(&self, size: usize) -> usize {
-        let bytes = self.count * ELEMENT;
+        let bytes = self.count * self.dtype.size();
         let needed = |rank: usize| -> usize {
             let foreign = |part: &&Expected| part.ranks != (rank..rank + 1);
             self.expected(rank, size).iter().filter(foreign).map(|part| part.output.len()).sum()
@@ -152,7 +150,9 @@ impl Scenario {
             CallKind::Allreduce => 2 * (size - 1) * bytes / size,
             CallKind::ReduceScatter => (size - 1) * bytes,
             CallKind::ReduceScatterv => {
-                (0..size).map(|to| self.block(0, to) * ELEMENT).sum::<usize>() * (size - 1) / size
+                (0..size).map(|to| self.block(0, to) * self.dtype.size()).sum::<usize>()
+                    * (size - 1)
+                    / size
             }
             _ => (0..size).map(needed).max().unwrap_or(0),
         }

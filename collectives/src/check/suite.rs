@@ -1,32 +1,13 @@
 //! The calls and sequences that make up a full check.
 
 use symcoll_core::steps::{RING_DEPTH, SLOTS};
-use symcoll_core::{Algorithm, CallKind};
+use symcoll_core::{Algorithm, CallKind, DType};
 
-use super::scenario::DTYPE;
 use super::{Memory, Scenario};
 use crate::select::Plan;
 
 /// Above this many ranks, work grows with the square of the team, so fewer variants are checked.
 const LARGE: usize = 64;
-
-const COLLECTIVES: [CallKind; 12] = {
-    use CallKind::*;
-    [
-        Allreduce,
-        Broadcast,
-        Alltoall,
-        Alltoallv,
-        Allgather,
-        Allgatherv,
-        ReduceScatter,
-        ReduceScatterv,
-        Reduce,
-        Gather,
-        Scatter,
-        Scan,
-    ]
-};
 
 /// One line of a report: sequences to prove, of which the first stands for their cost.
 pub struct Case {
@@ -59,7 +40,7 @@ pub fn cases(size: usize) -> Vec<Case> {
 /// Every pair of a collective and an algorithm that it has.
 pub(super) fn algorithms() -> impl Iterator<Item = (CallKind, Algorithm)> {
     let all = [Algorithm::Direct, Algorithm::OneShot, Algorithm::TwoShot];
-    COLLECTIVES.into_iter().flat_map(move |kind| {
+    CallKind::COLLECTIVES.into_iter().flat_map(move |kind| {
         let count = if matches!(kind, CallKind::Allreduce | CallKind::Reduce | CallKind::Scan) {
             3
         } else {
@@ -74,6 +55,7 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
     let memory = if algorithm == Algorithm::Direct { Memory::Symmetric } else { Memory::Private };
     let mut scenario = Scenario {
         kind,
+        dtype: DType::F32,
         count: 0,
         is_ragged: true,
         root: size / 2,
@@ -85,7 +67,7 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
     let unit = Plan { direct: false, two_shot: algorithm == Algorithm::TwoShot, tile, piece }
         .single_tile(kind, size);
     let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };
-    scenario.count = (whole_tiles * unit + unit / 2) / DTYPE.size() + 1;
+    scenario.count = (whole_tiles * unit + unit / 2) / scenario.dtype.size() + 1;
     scenario
 }
 
@@ -100,6 +82,7 @@ fn mixed(size: usize) -> Vec<Vec<Scenario>> {
         let (kind, algorithm) = choices[random.usize(..choices.len())];
         let main = main_scenario(kind, algorithm, size);
         Scenario {
+            dtype: main.dtype,
             kind: if random.u8(..16) == 0 { CallKind::Barrier } else { kind },
             count: main.count >> [0, 2, 3, 12][random.usize(..4)],
             root: random.usize(..size),

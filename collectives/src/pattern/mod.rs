@@ -22,6 +22,6 @@ pub fn when(condition: bool, ranks: Range<usize>) -> Range<usize> {
 
 /// The other ranks, starting after `rank`, so that not all turn to the same peer at once.
 #[inline(always)]
-pub fn others(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+pub fn others(rank: usize, size: usize) -> impl DoubleEndedIterator<Item = usize> {
     (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
 }

@@ -7,6 +7,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use siphasher::sip128::{Hasher128, SipHasher24};
 
+use super::Venue;
 use crate::limits::MAX_RANKS;
 use crate::{Error, Result};
 
@@ -28,20 +29,16 @@ impl JobId {
         &self.0
     }
 
-    /// Socket names are public, so each use of the id gets an unrelated one-way digest.
-    pub(super) fn digest(&self, purpose: impl Hash) -> u128 {
+    /// Names are public, so each use of the id gets an unrelated one-way digest.
+    pub fn digest(&self, purpose: impl Hash) -> u128 {
         let mut hasher = SipHasher24::new();
-        (&self.0, nix::unistd::geteuid().as_raw(), purpose).hash(&mut hasher);
+        (&self.0, purpose).hash(&mut hasher);
         hasher.finish128().as_u128()
     }
 
     /// An abstract name, which leaves no file behind.
     fn socket_name(&self, purpose: impl Hash) -> String {
-        format!("symcoll/{:032x}", self.digest(purpose))
-    }
-
-    fn tombstone_address(&self, rank: usize) -> io::Result<SocketAddr> {
-        SocketAddr::from_abstract_name(self.socket_name(("exited", rank)))
+        format!("symcoll/{:032x}", self.digest((nix::unistd::geteuid().as_raw(), purpose)))
     }
 }
 
@@ -59,6 +56,7 @@ pub struct Identity {
     pub(super) round: u64,
     rank: usize,
     size: usize,
+    venue: Option<Venue>,
 }
 
 impl Identity {
@@ -70,7 +68,7 @@ impl Identity {
         if rank >= size {
             return Err(Error::Invalid(format!("there is no rank {rank} in a job of {size}")));
         }
-        Ok(Self { job, round: 0, rank, size })
+        Ok(Self { job, round: 0, rank, size, venue: None })
     }
 
     /// This rank's number.
@@ -88,22 +86,59 @@ impl Identity {
         self.job.socket_name(("meeting", self.round))
     }
 
-    /// Whether the launcher has put up a [`Tombstone`] for `rank`.
+    /// Lets the job span hosts. Rank 0 listens at `venue`, which is an address of its own host.
+    ///
+    /// Whoever knows the job's id can then join it from the network, so the id must be unguessable.
+    pub fn across_hosts(self, venue: Venue) -> Self {
+        Self { venue: Some(venue), ..self }
+    }
+
+    /// Where the job meets, if it may span hosts.
+    pub fn venue(&self) -> Option<&Venue> {
+        self.venue.as_ref()
+    }
+
+    /// A one-way digest of the job's id, which differs for each world that the job starts.
+    pub fn digest(&self, purpose: impl Hash) -> u128 {
+        self.job.digest((purpose, self.round))
+    }
+
+    /// A name for this world that ranks agree on even if their secrets differ, where that is possible.
+    pub fn public_name(&self) -> u128 {
+        let label = self.venue.as_ref().and_then(|venue| venue.label.clone());
+        label.map_or_else(|| self.job.clone(), JobId::from).digest(("name", self.round))
+    }
+
+    /// Whether the launcher has put up a [`Beacon::tombstone`] for `rank`.
     pub(super) fn has_exited(&self, rank: usize) -> bool {
-        let probe = || UnixDatagram::unbound()?.connect_addr(&self.job.tombstone_address(rank)?);
-        probe().is_ok()
+        Beacon::is_up(&self.job, ("exited", rank))
     }
 }
 
-/// A launcher's notice that a rank has exited, for peers that would wait for it to join.
+/// A name that only processes which could share memory with its holder can see, until it is dropped.
 #[derive(Debug)]
-pub struct Tombstone {
+pub struct Beacon {
     _name: UnixDatagram,
 }
 
-impl Tombstone {
-    /// Puts up the notice, until it is dropped.
-    pub fn new(job: &JobId, rank: usize) -> io::Result<Self> {
-        Ok(Self { _name: UnixDatagram::bind_addr(&job.tombstone_address(rank)?)? })
+impl Beacon {
+    /// Puts one up.
+    pub fn new(job: &JobId, purpose: impl Hash) -> io::Result<Self> {
+        Ok(Self {
+            _name: UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(
+                job.socket_name(purpose),
+            )?)?,
+        })
+    }
+
+    /// A launcher's notice that a rank has exited, for peers that would wait for it to join.
+    pub fn tombstone(job: &JobId, rank: usize) -> io::Result<Self> {
+        Self::new(job, ("exited", rank))
+    }
+
+    /// Whether this process can see one.
+    pub fn is_up(job: &JobId, purpose: impl Hash) -> bool {
+        let address = SocketAddr::from_abstract_name(job.socket_name(purpose));
+        address.and_then(|address| UnixDatagram::unbound()?.connect_addr(&address)).is_ok()
     }
 }

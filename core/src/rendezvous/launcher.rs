@@ -3,8 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{env, fs};
 
-use super::{Identity, JobId};
-use crate::{Error, Result};
+use super::venue::first_in_list;
+use super::{Identity, JobId, Venue};
+use crate::{Error, Result, Settings, Transport};
+
+const RENDEZVOUS: &str = "SYMCOLL_RENDEZVOUS";
 
 /// A program that starts ranks, described by the variables that it sets.
 #[derive(Debug)]
@@ -17,6 +20,10 @@ pub struct Launcher {
     local_size: &'static str,
     /// Variables that together tell this job from others. With none set, the launcher's pid does.
     job: &'static [&'static str],
+    /// How many of those, from the first, are the same on every host.
+    job_wide: usize,
+    /// The variable that names rank 0's host, or a list that starts with it.
+    first_host: Option<&'static str>,
 }
 
 /// Innermost first, in the order in which launchers usually nest.
@@ -27,6 +34,8 @@ const LAUNCHERS: [Launcher; 5] = [
         size: "SYMCOLL_SIZE",
         local_size: "SYMCOLL_SIZE",
         job: &["SYMCOLL_JOB"],
+        job_wide: 1,
+        first_host: None,
     },
     Launcher {
         name: "torchrun",
@@ -35,6 +44,9 @@ const LAUNCHERS: [Launcher; 5] = [
         local_size: "LOCAL_WORLD_SIZE",
         // The run id may be the text "none", but only one job at a time holds the store's port.
         job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+        // A node that has joined late has restarted less often.
+        job_wide: 3,
+        first_host: Some("MASTER_ADDR"),
     },
     Launcher {
         name: "Open MPI",
@@ -42,6 +54,8 @@ const LAUNCHERS: [Launcher; 5] = [
         size: "OMPI_COMM_WORLD_SIZE",
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
         job: &["PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"],
+        job_wide: 1,
+        first_host: None,
     },
     Launcher {
         name: "Hydra",
@@ -49,6 +63,8 @@ const LAUNCHERS: [Launcher; 5] = [
         size: "PMI_SIZE",
         local_size: "MPI_LOCALNRANKS",
         job: &[],
+        job_wide: 0,
+        first_host: None,
     },
     Launcher {
         name: "srun",
@@ -58,6 +74,8 @@ const LAUNCHERS: [Launcher; 5] = [
         // Text such as "2(x3)" where there are several nodes.
         local_size: "SLURM_STEP_TASKS_PER_NODE",
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        job_wide: 2,
+        first_host: Some("SLURM_STEP_NODELIST"),
     },
 ];
 
@@ -75,17 +93,67 @@ impl Launcher {
             return Identity::new(JobId::random()?, 0, 1);
         };
         let (rank, size) = (number(launcher.rank)?, number(launcher.size)?);
-        if let Some(local) = var(launcher.local_size).filter(|local| local.parse() != Ok(size)) {
-            return Err(Error::Startup(format!(
-                "the job spans several hosts ({}={local}, {}={size}), and symcoll runs on one",
-                launcher.local_size, launcher.size
-            )));
-        }
-        let mut identity = Identity::new(launcher.job_id(), rank, size).map_err(|error| {
+        let (job, venue) = match launcher.venue(size)? {
+            // An id of symcoll's own is a secret already. Anyone can work out another launcher's.
+            Some(venue) if launcher.job == ["SYMCOLL_JOB"] && var("SYMCOLL_JOB").is_some() => {
+                (launcher.job_id(), Some(venue))
+            }
+            Some(venue) => {
+                let label = Some(launcher.label(&venue)?);
+                (
+                    JobId::with_secret(label.as_deref().unwrap_or_default())?,
+                    Some(Venue { label, ..venue }),
+                )
+            }
+            None => (launcher.job_id(), None),
+        };
+        let mut identity = Identity::new(job, rank, size).map_err(|error| {
             Error::Setting(format!("{}={rank}, {}={size}: {error}", launcher.rank, launcher.size))
         })?;
         identity.round = ROUNDS.fetch_add(1, Relaxed);
-        Ok(identity)
+        Ok(venue.into_iter().fold(identity, Identity::across_hosts))
+    }
+
+    /// Where the job meets, unless it is known to be on one host.
+    fn venue(&self, size: usize) -> Result<Option<Venue>> {
+        if let Some(text) = var(RENDEZVOUS) {
+            return text
+                .parse()
+                .map(Some)
+                .map_err(|error| Error::Setting(format!("{RENDEZVOUS}: {error}")));
+        }
+        let host = self.first_host.and_then(var).map(|list| first_in_list(&list));
+        // Someone who sets torchrun's variables by hand often leaves the local size out.
+        let is_local = |host: &String| ["localhost", "127.0.0.1", "::1"].contains(&host.as_str());
+        let spans = match var(self.local_size) {
+            Some(local) => local.parse() != Ok(size),
+            None => size > 1 && !host.iter().all(is_local),
+        };
+        let is_forced = size > 1 && Settings::from_env()?.transport == Transport::Fabric;
+        let host = if spans { host } else { Some("127.0.0.1".into()) };
+        Ok((spans || is_forced).then(|| Venue { host, ..Venue::default() }))
+    }
+
+    /// What tells the job from the user's others, on every host.
+    fn label(&self, venue: &Venue) -> Result<String> {
+        let mut parts = Vec::from_iter(self.job[..self.job_wide].iter().copied().filter_map(var));
+        // Hydra's proxies all call back to one port of its mpiexec.
+        let command = fs::read_to_string(format!("/proc/{}/cmdline", self.ancestor().pid))
+            .unwrap_or_default();
+        parts.extend(
+            command
+                .split('\0')
+                .skip_while(|&word| word != "--control-port")
+                .nth(1)
+                .map(String::from),
+        );
+        if parts.is_empty() && venue.host.is_none() {
+            return Err(Error::Startup(format!(
+                "the job spans hosts, and {} does not say where rank 0 is: set {RENDEZVOUS} to its HOST:PORT",
+                self.name
+            )));
+        }
+        Ok(parts.join(" "))
     }
 
     fn job_id(&self) -> JobId {

@@ -8,11 +8,10 @@ use nix::poll::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::{Identity, Message};
-use crate::{Error, RankList, Result, Settings, log};
+use super::{Identity, Message, Patience, TICK};
+use crate::{Error, Result, Settings};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const TICK_MS: u8 = 10;
 
 /// How long a start-up that has failed still answers callers, who try again every tick.
 const LAST_CALL: Duration = Duration::from_millis(50);
@@ -23,10 +22,7 @@ const STRANGERS: usize = 32;
 /// The connections among a job's ranks while it starts.
 pub struct Meeting<'a> {
     identity: &'a Identity,
-    settings: &'a Settings,
-    started: Instant,
-    next_check: Duration,
-    warned: bool,
+    patience: Patience<'a>,
     /// Rank 0 has a link to every other rank, and they have one to it.
     links: Vec<Link>,
 }
@@ -43,9 +39,8 @@ impl<'a> Meeting<'a> {
         settings: &'a Settings,
         create: impl FnOnce() -> Result<OwnedFd>,
     ) -> Result<(Self, OwnedFd)> {
-        let (started, next_check) = (Instant::now(), Duration::ZERO);
         let mut meeting =
-            Self { identity, settings, started, next_check, warned: false, links: Vec::new() };
+            Self { identity, patience: Patience::new(identity, settings), links: Vec::new() };
         let address = SocketAddrUnix::new_abstract_name(identity.socket_name().as_bytes())
             .map_err(|error| meeting.system(error))?;
         let listener = if identity.rank() == 0 { meeting.listen(&address)? } else { None };
@@ -108,9 +103,8 @@ impl<'a> Meeting<'a> {
             if !matches!(error, Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) {
                 return Err(self.system(error));
             }
-            self.check_wait(&[0])?;
-            let longest = Duration::from_millis(TICK_MS.into());
-            std::thread::sleep((self.started.elapsed() / 8).min(longest));
+            self.patience.check_unlinked(&[0])?;
+            self.patience.pause();
         }
         if !is_same_user(&socket) {
             return Err(Error::Startup("another user's process holds this job's socket".into()));
@@ -120,6 +114,7 @@ impl<'a> Meeting<'a> {
         // If rank 0 is gone, the next read says so, or says why.
         let _ = hello.send(&socket, None);
         self.links.push(Link { rank: 0, socket });
+        self.patience.is_linked = rank > 0;
         Ok(())
     }
 
@@ -146,7 +141,7 @@ impl<'a> Meeting<'a> {
     fn admit(&mut self, listener: &OwnedFd, callers: &mut VecDeque<OwnedFd>) -> Result<()> {
         let mut missing: Vec<_> = (1..self.identity.size()).collect();
         while !missing.is_empty() {
-            self.check_wait(&missing)?;
+            self.patience.check_unlinked(&missing)?;
             let links = self.links.iter().map(|link| &link.socket);
             let ready = readable(links.chain(&*callers).chain([listener]));
             let (links_ready, callers_ready) = ready.split_at(self.links.len());
@@ -228,46 +223,15 @@ impl<'a> Meeting<'a> {
                 }
             }
             if !silent.is_empty() {
-                self.check_time(&Vec::from_iter(silent.iter().map(|&at| self.links[at].rank)))?;
+                self.patience
+                    .check(&Vec::from_iter(silent.iter().map(|&at| self.links[at].rank)))?;
             }
         }
         Ok(file)
     }
 
-    /// The checks of a wait for ranks that have no link yet, whose death would close no socket.
-    fn check_wait(&mut self, awaited: &[usize]) -> Result<()> {
-        if self.started.elapsed() >= self.next_check {
-            if let Some(&rank) = awaited.iter().find(|&&rank| self.identity.has_exited(rank)) {
-                return Err(Error::Startup(format!("rank {rank} exited before start-up ended")));
-            }
-            self.next_check = self.started.elapsed() + Duration::from_millis(TICK_MS.into());
-        }
-        self.check_time(awaited)
-    }
-
-    fn check_time(&mut self, awaited: &[usize]) -> Result<()> {
-        let (rank, waited) = (self.identity.rank(), self.started.elapsed());
-        let awaited = RankList(awaited);
-        if (self.settings.interrupted)() {
-            return Err(Error::Startup(format!("rank {rank} was interrupted")));
-        }
-        // Rank 0 knows who is missing, so the ranks linked to it give it time to say.
-        let grace = Duration::from_secs((rank > 0 && !self.links.is_empty()).into());
-        if waited > self.settings.timeout.saturating_add(grace) {
-            return Err(Error::Startup(format!(
-                "rank {rank} gave up after waiting {waited:.1?} for {awaited} \
-                 (the timeout is set by SYMCOLL_TIMEOUT)"
-            )));
-        }
-        let is_due = waited > self.settings.warn_after && self.settings.log >= log::Level::Warn;
-        if is_due && !std::mem::replace(&mut self.warned, true) {
-            log::line(rank, format_args!("start-up has waited {waited:.1?} for {awaited}"));
-        }
-        Ok(())
-    }
-
     fn proof(&self) -> u128 {
-        self.identity.job.digest(("proof", self.identity.round))
+        self.identity.digest("proof")
     }
 
     fn system(&self, error: Errno) -> Error {
@@ -296,6 +260,6 @@ fn is_same_user(socket: &OwnedFd) -> bool {
 fn readable<'a>(sockets: impl Iterator<Item = &'a OwnedFd>) -> Vec<bool> {
     let mut polled: Vec<_> = sockets.map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN)).collect();
     // An interrupted poll reports nothing ready, and the caller comes round again.
-    let _ = poll(&mut polled, TICK_MS);
+    let _ = poll(&mut polled, TICK.as_millis() as u8);
     polled.iter().map(|fd| fd.any().unwrap_or(true)).collect()
 }

@@ -3,9 +3,13 @@
 mod identity;
 mod launcher;
 mod meeting;
+mod patience;
+mod venue;
 mod wire;
 
-pub use identity::{Identity, JobId, Tombstone};
+pub use identity::{Beacon, Identity, JobId};
 pub use launcher::Launcher;
 pub use meeting::Meeting;
+pub use patience::{Patience, TICK};
+pub use venue::{Venue, folder};
 pub use wire::{MAX_MESSAGE, Message};

@@ -8,7 +8,7 @@ use symcoll_gpu::layout::THREADS;
 
 use super::GpuRunner;
 use crate::Result;
-use crate::device::runner::{Runner, Turn};
+use crate::device::runner::{Runner, Target, Turn};
 
 /// Bytes that one block copies at a time.
 const SWEEP: usize = THREADS * 64;
@@ -20,7 +20,7 @@ impl Runner for GpuRunner {
         launch(kernel, (lanes, THREADS), &[bytes_of(&program)], turn.stream)
     }
 
-    fn one_sided(&self, call: &OneSided, stream: &Stream) -> Result<()> {
+    fn one_sided(&self, call: &OneSided, _: Target, stream: &Stream) -> Result<()> {
         let (library, context) = (self.gpu.library()?, self.context());
         let run = |kernel, shape, call| launch(kernel, shape, &[bytes_of(&context), call], stream);
         match call {

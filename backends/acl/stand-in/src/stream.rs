@@ -91,3 +91,16 @@ extern "C" fn aclmdlRICaptureGetInfo(
         Ok(())
     })
 }
+
+/// The stand-in captures nothing, so every thread is in the default mode.
+#[unsafe(no_mangle)]
+extern "C" fn aclmdlRICaptureThreadExchangeMode(mode: Out<c_int>) -> c_int {
+    call("aclmdlRICaptureThreadExchangeMode", || answer(mode, || Ok(0)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtStreamQuery(stream: Handle, status: Out<c_int>) -> c_int {
+    call("aclrtStreamQuery", || {
+        answer(status, || Ok((!Stream::get(stream)?.queue.is_drained()).into()))
+    })
+}

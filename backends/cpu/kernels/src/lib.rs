@@ -1,6 +1,7 @@
 //! The one kernel under every collective: it reads N sources, combines them in order, and writes
 //! M targets, in a single pass. It is built for each vector level, and chosen at run time.
 
+mod convert;
 mod copy;
 mod float_mode;
 mod fold;
@@ -14,6 +15,7 @@ use fearless_simd::Level;
 use symcoll_core::steps::Combine;
 use symcoll_core::{DType, F8E4M3, F8E5M2, Op, Simd, bf16, f16};
 
+pub use convert::{admit, finish};
 pub use copy::{LONG_COPY, copy};
 pub use store::finish_streaming;
 

@@ -16,12 +16,12 @@ macro_rules! at_level {
     ($level:expr, $simd:ident => $body:expr) => {
         match $level {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512($simd) => $simd.vectorize(
+            fearless_simd::Level::Avx512($simd) => $simd.vectorize(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2($simd) => $simd.vectorize(
+            fearless_simd::Level::Avx2($simd) => $simd.vectorize(
                 #[inline(always)]
                 || $body,
             ),
@@ -37,6 +37,7 @@ macro_rules! at_level {
         }
     };
 }
+pub(crate) use at_level;
 
 /// Where the first streaming target reaches a cache line, if it does between two elements.
 #[inline(always)]

@@ -9,7 +9,9 @@ use super::{Heap, Region, Reservation};
 /// One rank's hold on a symmetric allocation. Dropping it never waits.
 pub struct Block {
     heap: Arc<Heap>,
-    /// Each member's part, mapped for as long as the heap lives.
+    /// What other hosts call it.
+    key: u64,
+    /// The part of each member on this host, by seat, mapped for as long as the heap lives.
     parts: Box<[Part]>,
     /// Bytes that were asked for.
     bytes: usize,
@@ -19,7 +21,7 @@ pub struct Block {
 
 struct Part {
     start: *mut u8,
-    job_rank: usize,
+    job_seat: usize,
     offset: usize,
 }
 
@@ -29,14 +31,12 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Reservation {
-    /// Maps every member's part, each given as a rank of the job and the offset that it reserved.
+    /// Maps every member's part, each given as a seat of the job and the offset that it reserved.
     pub fn map_peers(&self, parts: &[(usize, usize)]) -> Result<()> {
         let map = |&(rank, offset): &(usize, usize)| {
             self.heap.region(rank, offset..offset + self.range.len()).map(drop).map_err(|error| {
                 let bytes = self.bytes;
-                Error::Exhausted(format!(
-                    "cannot map {bytes} bytes of rank {rank}'s memory: {error}"
-                ))
+                Error::Exhausted(format!("cannot map {bytes} bytes of a peer's memory: {error}"))
             })
         };
         parts.iter().try_for_each(map)
@@ -44,18 +44,34 @@ impl Reservation {
 
     /// Joins the parts into a block. After [`Self::map_peers`] this cannot fail.
     pub fn into_block(self, parts: &[(usize, usize)]) -> Result<Block> {
-        let part = |&(job_rank, offset): &(usize, usize)| {
-            let region = self.heap.region(job_rank, offset..offset + self.range.len());
+        let part = |&(job_seat, offset): &(usize, usize)| {
+            let region = self.heap.region(job_seat, offset..offset + self.range.len());
             let start = region.map_err(|error| Error::Exhausted(error.to_string()))?.start();
-            Ok(Part { start, job_rank, offset })
+            Ok(Part { start, job_seat, offset })
         };
         let parts = parts.iter().map(part).collect::<Result<_>>()?;
-        Ok(Block { parts, bytes: self.bytes, length: self.range.len(), heap: self.heap })
+        Ok(Block { key: 0, parts, bytes: self.bytes, length: self.range.len(), heap: self.heap })
     }
 }
 
 impl Block {
-    /// The address of a member's part in this process.
+    /// Gives it the name by which other hosts reach it.
+    pub fn with_key(mut self, key: u64) -> Self {
+        self.key = key;
+        self
+    }
+
+    /// The name by which other hosts reach it.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// Bytes in each part.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The address of a seat's part in this process.
     #[inline]
     pub fn address(&self, member: usize) -> *mut u8 {
         self.parts[member].start
@@ -68,20 +84,20 @@ impl Block {
     }
 
     #[inline(always)]
-    pub(crate) fn members(&self) -> usize {
+    pub(crate) fn seats(&self) -> usize {
         self.parts.len()
     }
 
     #[inline(always)]
-    pub(crate) fn job_rank(&self, member: usize) -> usize {
-        self.parts[member].job_rank
+    pub(crate) fn job_seat(&self, member: usize) -> usize {
+        self.parts[member].job_seat
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
         if !self.heap.is_inherited() {
-            let range = |part: &Part| (part.job_rank, part.offset..part.offset + self.length);
+            let range = |part: &Part| (part.job_seat, part.offset..part.offset + self.length);
             self.heap.release(&Vec::from_iter(self.parts.iter().map(range)));
         }
     }

@@ -25,7 +25,10 @@ const CHECKED: usize = 2 << 20;
 
 pub struct Heap {
     file: Arc<SharedFile>,
+    /// Its seat in the job. So is every other rank here.
     rank: usize,
+    /// What messages call it.
+    world_rank: usize,
     limit: Option<usize>,
     generation: u32,
     /// By rank, then by segment.
@@ -71,7 +74,7 @@ impl Reservation {
 impl Heap {
     pub fn new(
         file: Arc<SharedFile>,
-        rank: usize,
+        (rank, world_rank): (usize, usize),
         size: usize,
         limit: Option<usize>,
         has_ended: HasEnded,
@@ -81,6 +84,7 @@ impl Heap {
         Self {
             file,
             rank,
+            world_rank,
             limit,
             generation: fork::generation(),
             segments,
@@ -99,7 +103,7 @@ impl Heap {
     /// Sets aside `bytes` of zeroed pages, as `members` ranks of this host are each doing.
     pub fn reserve(self: &Arc<Self>, bytes: usize, members: usize) -> Result<Reservation> {
         let refuse = |reason: &dyn std::fmt::Display| {
-            let rank = self.rank;
+            let rank = self.world_rank;
             Error::Exhausted(format!(
                 "rank {rank} needs {bytes} bytes of symmetric memory: {reason}"
             ))

@@ -1,5 +1,6 @@
 //! Memory that other processes write. `docs/architecture.md` has the argument for its soundness.
 
+mod access;
 mod block;
 mod file;
 mod fork;
@@ -8,11 +9,14 @@ mod mapping;
 mod mover;
 mod region;
 mod releases;
+mod workbench;
 
 pub use block::{Block, Exclusive};
 pub use file::SharedFile;
+pub use fork::{Unforked, generation as fork_generation};
 pub use heap::{Heap, Reservation};
 pub use mapping::Mapping;
 pub use mover::{Lines, Mover, Muscle};
 pub use region::Region;
 pub use releases::Releases;
+pub use workbench::Workbench;

@@ -14,7 +14,7 @@ const TASK: usize = 256 << 10;
 
 /// The cores and vector units that one rank works with.
 pub struct Muscle {
-    processor: Processor,
+    pub processor: Processor,
     threads: usize,
     /// Started by the first large pass. If threads cannot be had, the caller does all the work.
     pool: OnceLock<Option<ThreadPool>>,

@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+use symcoll_core::steps::{Buffers, Extents};
+
 use super::Releases;
 use crate::control::{Member, PipeEnds};
 use crate::job::Presence;
@@ -51,6 +53,22 @@ impl<'a> Region<'a> {
     #[inline(always)]
     pub fn writable(bytes: &'a mut [u8]) -> Self {
         Self { start: bytes.as_mut_ptr(), length: bytes.len(), memory: PhantomData }
+    }
+
+    /// The input and the output of a collective.
+    #[inline(always)]
+    pub fn of((buffers, extents): (Buffers<'a>, &Extents)) -> (Self, Self) {
+        let (input, output) = match buffers {
+            Buffers::Apart(input, output) => (Self::readable(input), Self::writable(output)),
+            Buffers::InPlace(both) => {
+                let both = Self::writable(both);
+                (both, both)
+            }
+        };
+        (
+            input.part(extents.input.start, extents.input.len()),
+            output.part(extents.output.start, extents.output.len()),
+        )
     }
 
     #[inline(always)]

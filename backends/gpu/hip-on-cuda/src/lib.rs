@@ -119,6 +119,7 @@ forward! {
     hipStreamCreateWithFlags = cuStreamCreate(stream: Pointer, flags: c_uint);
     hipStreamDestroy = cuStreamDestroy_v2(stream: Pointer);
     hipStreamSynchronize = cuStreamSynchronize(stream: Pointer);
+    hipStreamQuery = cuStreamQuery(stream: Pointer);
     hipStreamIsCapturing = cuStreamIsCapturing(stream: Pointer, status: Pointer);
     hipStreamBeginCapture = cuStreamBeginCapture_v2(stream: Pointer, mode: c_int);
     hipStreamEndCapture = cuStreamEndCapture(stream: Pointer, graph: Pointer);

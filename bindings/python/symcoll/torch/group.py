@@ -1,7 +1,9 @@
 """Process groups: making their teams, and the two classes through which torch can call them."""
 
 import datetime
+import ipaddress
 import os
+import socket
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -155,13 +157,28 @@ def _join(store: Store, rank: int, size: int, timeout: datetime.timedelta) -> sy
     # Keys come round again when a group is made anew, or torchrun restarts its workers.
     attempt = f"{NAME}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix = f"{attempt}/{store.add(f'{attempt}/joins/{rank}', 1)}"
-    host = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink(
-        "/proc/self/ns/net"
-    )
+    # Cloned machines can share a boot id, so a launcher's word that the job spans hosts counts too.
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    host = f"{boot}{os.readlink('/proc/self/ns/net')}{os.environ.get('GROUP_RANK', '')}"
     store.set(f"{prefix}/{rank}", f"{host} {symcoll.new_job_id()}")
     entries = [store.get(f"{prefix}/{peer}").decode().split() for peer in range(size)]
-    if strangers := [peer for peer, entry in enumerate(entries) if entry[0] != host]:
-        raise symcoll.TeamError(
-            f"ranks {strangers} are on other hosts, and symcoll runs on one", strangers
-        )
-    return symcoll.init(entries[0][1], rank, size, timeout=timeout.total_seconds())
+    rendezvous = None
+    if any(entry[0] != host for entry in entries):
+        if rank == 0:
+            store.set(f"{prefix}/rendezvous", _own_address())
+        rendezvous = store.get(f"{prefix}/rendezvous").decode()
+    seconds = timeout.total_seconds()
+    return symcoll.init(entries[0][1], rank, size, rendezvous=rendezvous, timeout=seconds)
+
+
+def _own_address() -> str:
+    """Where other hosts reach this one: on its way to torch's store, unless a setting says."""
+    if given := os.environ.get("SYMCOLL_RENDEZVOUS", "").strip():
+        return given
+    store = os.environ.get("MASTER_ADDR", socket.gethostname())
+    family, kind, _, _, address = socket.getaddrinfo(store, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        # This only picks a route, and sends nothing.
+        probe.connect(address)
+        own: str = probe.getsockname()[0]
+    return store if ipaddress.ip_address(own).is_loopback else own

@@ -1,0 +1,108 @@
+//! Puts, gets and atomics on one part of a block, from this host or on behalf of another.
+
+use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use bytemuck::pod_read_unaligned as word;
+use symcoll_core::{Atomic, Update};
+
+use super::{Block, Muscle, Region};
+
+/// The caller has checked each offset.
+impl Block {
+    /// Copies `source` to the part of `seat`.
+    pub fn write(&self, seat: usize, offset: usize, source: &[u8]) {
+        self.write_with(None, seat, offset, source);
+    }
+
+    /// Fills `target` from the part of `seat`.
+    pub fn read(&self, seat: usize, offset: usize, target: &mut [u8]) {
+        let bytes = self.region(seat).part(offset, target.len());
+        Region::writable(target).copy_from(bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_with(
+        &self,
+        muscle: Option<&Muscle>,
+        seat: usize,
+        offset: usize,
+        source: &[u8],
+    ) {
+        let bytes = self.region(seat).part(offset, source.len());
+        // One element goes in one store, so that a wait on it never sees half, or sees it twice.
+        match (source, offset & source.len().wrapping_sub(1), muscle) {
+            (&[a], 0, _) => bytes.get::<AtomicU8>(0).store(a, Release),
+            (&[a, b], 0, _) => bytes.get::<AtomicU16>(0).store(u16::from_ne_bytes([a, b]), Release),
+            (&[_, _, _, _], 0, _) => bytes.get::<AtomicU32>(0).store(word(source), Release),
+            (_, 0, _) if source.len() == 8 => {
+                bytes.get::<AtomicU64>(0).store(word(source), Release)
+            }
+            (_, _, Some(muscle)) => muscle.copy(bytes, Region::readable(source)),
+            (_, _, None) => bytes.copy_from(Region::readable(source)),
+        }
+    }
+
+    /// Applies an atomic operation to the part of `seat`, and returns the earlier value.
+    #[inline(always)]
+    pub fn update<T: Atomic>(
+        &self,
+        seat: usize,
+        offset: usize,
+        update: Update<T>,
+        order: Ordering,
+    ) -> T {
+        let region = self.region(seat);
+        macro_rules! on {
+            ($atomic:ty) => {{
+                let word: &$atomic = region.get(offset);
+                let bits = |value: T| value.to_word() as _;
+                let change = |with: fn(T, T) -> T, operand: T| {
+                    let next = |old| Some(bits(with(T::from_word(u64::from(old)), operand)));
+                    word.fetch_update(order, reading(order), next).unwrap_or_else(|seen| seen)
+                };
+                u64::from(match update {
+                    Update::Load => word.load(reading(order)),
+                    Update::Store(value) => {
+                        word.store(bits(value), writing(order));
+                        bits(value)
+                    }
+                    Update::Exchange(value) => word.swap(bits(value), order),
+                    Update::CompareExchange { expected, new } => word
+                        .compare_exchange(bits(expected), bits(new), order, reading(order))
+                        .unwrap_or_else(|seen| seen),
+                    Update::Add(value) if T::DTYPE.is_integer() => {
+                        word.fetch_add(bits(value), order)
+                    }
+                    Update::Add(value) => change(T::plus, value),
+                    Update::Min(value) => change(T::least, value),
+                    Update::Max(value) => change(T::greatest, value),
+                    Update::And(value) => word.fetch_and(bits(value), order),
+                    Update::Or(value) => word.fetch_or(bits(value), order),
+                    Update::Xor(value) => word.fetch_xor(bits(value), order),
+                })
+            }};
+        }
+        T::from_word(if size_of::<T>() == 4 { on!(AtomicU32) } else { on!(AtomicU64) })
+    }
+}
+
+/// The part of `order` that a load can have.
+#[inline(always)]
+fn reading(order: Ordering) -> Ordering {
+    match order {
+        Release => Relaxed,
+        AcqRel => Acquire,
+        order => order,
+    }
+}
+
+/// The part of `order` that a store can have.
+#[inline(always)]
+fn writing(order: Ordering) -> Ordering {
+    match order {
+        Acquire => Relaxed,
+        AcqRel => Release,
+        order => order,
+    }
+}

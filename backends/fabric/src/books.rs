@@ -1,0 +1,162 @@
+//! What a rank keeps for one team that spans hosts. Peers here go by their ranks in the world.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Weak;
+
+use symcoll_core::pieces::{MAX_MESSAGE, MESSAGES_AHEAD};
+use symcoll_core::{Failure, Signature};
+use symcoll_cpu::{Group, Survivors};
+
+use crate::frame::{Claim, Frame, Kind, Lane, News};
+use crate::wire::Wire;
+
+/// Bytes that a lane holds. Room is given back half at a time, so half is always to be had.
+pub const CAPACITY: usize = 2 * MESSAGES_AHEAD * MAX_MESSAGE;
+
+/// What the shortest frame counts as. This bounds how many calls a sender runs ahead.
+const LEAST_WEIGHT: usize = 4 << 10;
+
+/// The calls whose signatures are remembered: more than a sender can be ahead.
+const HISTORY: usize = 2 * CAPACITY / LEAST_WEIGHT;
+
+pub fn weight(bytes: usize) -> usize {
+    bytes.max(LEAST_WEIGHT)
+}
+
+/// Why a team must fail.
+pub enum Alert {
+    Failed(Failure),
+    /// `peer` made the call that it claims, and this rank made `own`.
+    Mismatch {
+        peer: usize,
+        claim: Claim,
+        own: Signature,
+    },
+}
+
+/// One lane, in both directions.
+#[derive(Default)]
+pub struct Flow {
+    /// Frames that have come. Those of collectives have a claim.
+    pub inbox: VecDeque<(Option<Claim>, Frame)>,
+    /// The weight of frames that have been read, and whose room the peer has yet to hear of.
+    pub owed: usize,
+    /// The weight of this rank's frames for which the peer has yet to give room back.
+    pub outstanding: usize,
+}
+
+#[derive(Default)]
+pub struct Peer {
+    pub flags: u32,
+    pub flows: [Flow; 2],
+    /// Bytes that are yet to go down its pipe, and that have been read from the first frame from it.
+    pub unflushed: Vec<u8>,
+    pub read: usize,
+    /// The latest collective in which it was sent a message, and the latest that it is known to have begun.
+    pub addressed: Option<Claim>,
+    pub began: u64,
+    /// What it has reserved for a shrunk team.
+    pub offset: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Book {
+    /// Empty until this rank has formed the team, which a peer may do first.
+    pub group: Weak<Group>,
+    pub alert: Option<Alert>,
+    pub peers: BTreeMap<usize, Peer>,
+    /// The number of the latest collective, and the signatures up to it.
+    pub call: u64,
+    history: VecDeque<Signature>,
+    /// Claims of collectives that this rank has yet to begin: from whom, and whether it wants to hear.
+    early: BTreeMap<u64, Vec<(usize, Signature, bool)>>,
+    /// The peers that have puts with no answer after them, and a count that tells later puts from those.
+    pub written: BTreeMap<usize, u64>,
+    pub puts: u64,
+    /// The peers that the latest collective has sent to.
+    pub addressees: Vec<usize>,
+    pub shrunk: Option<(u64, Survivors)>,
+}
+
+impl Book {
+    pub fn peer(&mut self, rank: usize) -> &mut Peer {
+        self.peers.entry(rank).or_default()
+    }
+
+    pub fn claim(&self) -> Claim {
+        (self.call, self.history.back().copied().unwrap_or(Signature([0; 3])))
+    }
+
+    pub fn begin(&mut self, wire: &mut Wire, id: u64, signature: Signature) {
+        self.call += 1;
+        if self.history.len() == HISTORY {
+            self.history.pop_front();
+        }
+        self.history.push_back(signature);
+        for (peer, theirs, wants_answer) in self.early.remove(&self.call).unwrap_or_default() {
+            self.compare(wire, id, peer, (self.call, theirs), wants_answer);
+        }
+    }
+
+    /// Takes in a frame of the team `id`.
+    pub fn hear(&mut self, wire: &mut Wire, id: u64, source: usize, news: News, frame: Frame) {
+        let peer = self.peers.entry(source).or_default();
+        match news {
+            News::Message(claim) => {
+                peer.flows[Lane::Messages as usize].inbox.push_back((Some(claim), frame));
+                self.compare(wire, id, source, claim, false);
+            }
+            News::Asks(claim) => self.compare(wire, id, source, claim, true),
+            News::Began(call) => peer.began = peer.began.max(call),
+            News::Pipe => peer.flows[Lane::Pipe as usize].inbox.push_back((None, frame)),
+            News::Room { lane, bytes } => peer.flows[lane as usize].outstanding -= bytes,
+            News::Flags { flags, calls } => {
+                (peer.flags, peer.began) = (peer.flags | flags, peer.began.max(calls))
+            }
+            News::Failed => {
+                self.alert = self
+                    .alert
+                    .take()
+                    .or(postcard::from_bytes(frame.payload()).ok().map(Alert::Failed))
+            }
+            News::Shrinking { offset } => peer.offset = Some(offset),
+            News::Shrunk => {
+                self.shrunk = self.shrunk.take().or(postcard::from_bytes(frame.payload()).ok())
+            }
+        }
+    }
+
+    /// Notes that a frame of `bytes` from `source` has been read.
+    pub fn consume(&mut self, wire: &mut Wire, id: u64, source: usize, lane: Lane, bytes: usize) {
+        let flow = &mut self.peer(source).flows[lane as usize];
+        flow.owed += weight(bytes);
+        if flow.owed >= CAPACITY / 2 {
+            wire.send(
+                source,
+                Kind::Team { id, news: News::Room { lane, bytes: std::mem::take(&mut flow.owed) } },
+                &[],
+            );
+        }
+    }
+
+    /// Compares a peer's collective with this rank's of the same number, now or once that begins.
+    fn compare(
+        &mut self,
+        wire: &mut Wire,
+        id: u64,
+        peer: usize,
+        claim @ (call, theirs): Claim,
+        wants_answer: bool,
+    ) {
+        let Some(age) = self.call.checked_sub(call) else {
+            return self.early.entry(call).or_default().push((peer, theirs, wants_answer));
+        };
+        match self.history.iter().nth_back(age as usize) {
+            Some(&own) if own != theirs => {
+                self.alert.get_or_insert(Alert::Mismatch { peer, claim, own });
+            }
+            _ if wants_answer => wire.send(peer, Kind::Team { id, news: News::Began(call) }, &[]),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! What ranks send each other: a header, and then a payload.
+
+use serde::{Deserialize, Serialize};
+use symcoll_core::Signature;
+use symcoll_core::pieces::MAX_MESSAGE;
+use symcoll_cpu::{Address, Change};
+
+/// Bytes that a header takes, however short it is.
+pub const HEADER: usize = 64;
+pub const MAX_FRAME: usize = HEADER + MAX_MESSAGE;
+
+#[derive(Serialize, Deserialize)]
+pub struct Header {
+    /// The sender's rank in the world.
+    pub source: usize,
+    /// How many frames it has sent to this rank before. Some networks let one overtake another.
+    pub sequence: u32,
+    pub kind: Kind,
+}
+
+/// A request has a ticket, which its reply repeats.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Kind {
+    /// Writes the payload, and then makes the signal.
+    Put {
+        target: Address,
+        signal: Option<Change>,
+    },
+    Request {
+        ticket: u64,
+        request: Request,
+    },
+    Reply {
+        ticket: u64,
+    },
+    /// The sender has dropped the window with this key.
+    Dropped {
+        key: u64,
+    },
+    Team {
+        id: u64,
+        news: News,
+    },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Request {
+    Get {
+        source: Address,
+        bytes: usize,
+    },
+    /// The reply is the earlier value.
+    Update(Change),
+    /// The empty reply says that all earlier frames have been dealt with.
+    Ping,
+}
+
+/// A collective, by its number and its signature.
+pub type Claim = (u64, Signature);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum News {
+    /// The payload is a message of this collective.
+    Message(Claim),
+    /// The sender is making this collective, and wants [`News::Began`] once the receiver is too.
+    Asks(Claim),
+    /// The sender has begun the collectives up to this one.
+    Began(u64),
+    /// The payload continues the pipe from the sender.
+    Pipe,
+    /// The sender has room for so many more bytes of messages, or of its pipe.
+    Room { lane: Lane, bytes: usize },
+    /// The sender has raised these flags, after making so many collectives.
+    Flags { flags: u32, calls: u64 },
+    /// The payload is the team's failure.
+    Failed,
+    /// The sender has reserved this offset for a shrunk team, and takes the receiver for its chair.
+    Shrinking { offset: usize },
+    /// The payload is the shrunk team.
+    Shrunk,
+}
+
+/// What a team's payload is for. Each lane holds only so much that has not been read.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Lane {
+    Messages,
+    Pipe,
+}
+
+/// The bytes of a frame, in a buffer that may be longer.
+pub struct Frame {
+    buffer: Box<[u8]>,
+    length: usize,
+}
+
+impl Frame {
+    /// An empty one with room for `bytes`.
+    pub fn with_room(bytes: usize) -> Self {
+        Self { buffer: vec![0; bytes].into(), length: 0 }
+    }
+
+    /// A copy that takes no more memory than it must.
+    pub fn compact(&self) -> Self {
+        Self { buffer: self.bytes().into(), length: self.length }
+    }
+
+    pub fn room(&mut self) -> &mut [u8] {
+        &mut self.buffer
+    }
+
+    pub fn filled(self, length: usize) -> Self {
+        Self { length: length.min(self.buffer.len()), ..self }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.length]
+    }
+
+    pub fn header(&self) -> Option<Header> {
+        postcard::from_bytes(self.bytes().get(..HEADER)?).ok()
+    }
+
+    pub fn payload(&self) -> &[u8] {
+        self.bytes().get(HEADER..).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use symcoll_core::{DType, Update};
+
+    use super::*;
+
+    #[test]
+    fn the_longest_headers_fit() {
+        let (most, far) =
+            (u64::MAX, Address { key: u64::MAX, offset: symcoll_core::limits::MAX_ALLOCATION });
+        let exchange = (far, DType::U64, Update::CompareExchange { expected: most, new: most });
+        for kind in [
+            Kind::Put { target: far, signal: Some((far, DType::U64, Update::Add(most))) },
+            Kind::Request { ticket: most, request: Request::Update(exchange) },
+            Kind::Team { id: most, news: News::Message((most, Signature([most; 3]))) },
+        ] {
+            let header =
+                Header { source: symcoll_core::limits::MAX_RANKS, sequence: u32::MAX, kind };
+            assert!(postcard::to_slice(&header, &mut [0; HEADER]).is_ok());
+        }
+    }
+}

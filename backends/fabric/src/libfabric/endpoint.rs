@@ -1,0 +1,311 @@
+//! A reliable endpoint. It owns every buffer from when libfabric is given it until it is done with it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use rustix::net::sockopt::{self, Timeout};
+use symcoll_core::Result;
+
+use super::abi::*;
+use super::library::Library;
+use super::provider::Provider;
+use crate::frame::Frame;
+
+/// Completions that are read at a time.
+const BATCH: usize = 16;
+
+/// What has become of a buffer.
+pub enum Event {
+    /// It has gone to a peer, or that has failed.
+    Sent { peer: usize, frame: Frame, is_lost: bool },
+    /// A message has come. If that failed, the frame is empty.
+    Received(Frame),
+}
+
+/// A buffer that libfabric holds, and whom it is for if it is being sent.
+struct Loan {
+    frame: Frame,
+    peer: Option<usize>,
+}
+
+/// libfabric's objects, which are closed in the reverse of the order in which they were opened.
+#[derive(Default)]
+struct Objects(Vec<*mut fid>);
+
+pub struct Endpoint {
+    /// First, so that libfabric lets go of the loans before they are freed.
+    _objects: Objects,
+    endpoint: *mut fid_ep,
+    queue: *mut fid_cq,
+    table: *mut fid_av,
+    /// Null if the provider has nothing to sleep on.
+    wait_set: *mut fid_wait,
+    /// By the context of their operations, less one.
+    loans: Vec<Option<Loan>>,
+    vacant: Vec<usize>,
+    /// By world rank.
+    addresses: Vec<u64>,
+    provider: Provider,
+    library: &'static Library,
+    /// What others call this endpoint.
+    pub name: Vec<u8>,
+}
+
+// SAFETY: libfabric's objects may be used by one thread at a time, which `&mut self` ensures.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    /// One that listens on `address` alone.
+    pub fn open(address: IpAddr, size: usize) -> Result<Self> {
+        let (library, mut objects) = (Library::get()?, Objects::default());
+        let provider = Provider::choose(library, address)?;
+        let (info, none) = (provider.info, null_mut());
+        macro_rules! open {
+            ($name:literal, |$opened:ident| $call:expr) => {{
+                let mut opened = null_mut();
+                let $opened = &raw mut opened;
+                library.check($name, $call).map(|()| objects.0.push(opened.cast())).map(|()| opened)
+            }};
+        }
+        // SAFETY: each object is used only once it has been opened, and starts with its `fid`.
+        unsafe {
+            let fabric: *mut fid_fabric =
+                open!("fi_fabric", |out| (library.fabric)((*info).fabric_attr, out, none))?;
+            let domain: *mut fid_domain =
+                open!("fi_domain", |out| ((*(*fabric).ops).domain)(fabric, info, out, none))?;
+            // A queue's own descriptor is always readable in 1.17, but that of a wait set is not.
+            let mut waiting = fi_wait_attr { wait_obj: FI_WAIT_FD, flags: 0 };
+            let wait_set: *mut fid_wait = open!(
+                "fi_wait_open",
+                |out| ((*(*fabric).ops).wait_open)(fabric, &mut waiting, out)
+            )
+            .unwrap_or_default();
+            let wait_obj = if wait_set.is_null() { FI_WAIT_NONE } else { FI_WAIT_SET };
+            let mut completions =
+                fi_cq_attr { format: FI_CQ_FORMAT_MSG, wait_obj, wait_set, ..std::mem::zeroed() };
+            let mut peers = fi_av_attr { r#type: FI_AV_TABLE, count: size, ..std::mem::zeroed() };
+            let calls = &*(*domain).ops;
+            let queue: *mut fid_cq =
+                open!("fi_cq_open", |out| (calls.cq_open)(domain, &mut completions, out, none))?;
+            let table: *mut fid_av =
+                open!("fi_av_open", |out| (calls.av_open)(domain, &mut peers, out, none))?;
+            let endpoint: *mut fid_ep =
+                open!("fi_endpoint", |out| (calls.endpoint)(domain, info, out, none))?;
+
+            let (own, calls) = (endpoint.cast(), &*(*endpoint).fid.ops);
+            library.check("fi_ep_bind", (calls.bind)(own, table.cast(), 0))?;
+            library.check("fi_ep_bind", (calls.bind)(own, queue.cast(), FI_SEND | FI_RECV))?;
+            library.check("fi_enable", (calls.control)(own, FI_ENABLE, none))?;
+            let (mut name, mut length) = (vec![0; 256], 256);
+            library.check(
+                "fi_getname",
+                ((*(*endpoint).cm).getname)(own, name.as_mut_ptr(), &mut length),
+            )?;
+            name.truncate(length);
+            limit_handshakes(address, &name);
+            let addresses = vec![FI_ADDR_UNSPEC; size];
+            let (loans, vacant) = Default::default();
+            Ok(Self {
+                _objects: objects,
+                endpoint,
+                queue,
+                table,
+                wait_set,
+                loans,
+                vacant,
+                addresses,
+                provider,
+                library,
+                name,
+            })
+        }
+    }
+
+    /// The library's version and the provider's name.
+    pub fn description(&self) -> String {
+        // SAFETY: it takes no arguments.
+        let version = unsafe { (self.library.version)() };
+        format!(
+            "libfabric {}.{}, provider {}",
+            version >> 16,
+            version & 0xffff,
+            self.provider.name()
+        )
+    }
+
+    /// What two endpoints must share in order to talk.
+    pub fn protocol(&self) -> u32 {
+        self.provider.protocol()
+    }
+
+    /// Learns the `name` of an endpoint with the same protocol.
+    pub fn introduce(&mut self, peer: usize, name: &[u8]) -> Result<()> {
+        let mut padded = [0u8; 256];
+        padded.iter_mut().zip(name).for_each(|(cell, &byte)| *cell = byte);
+        // SAFETY: no provider's name is longer than this, and the call fills one address.
+        let inserted = unsafe {
+            ((*(*self.table).ops).insert)(
+                self.table,
+                padded.as_ptr().cast(),
+                1,
+                &mut self.addresses[peer],
+                0,
+                null_mut(),
+            )
+        };
+        self.library
+            .check("fi_av_insert", if inserted == 0 { -nix::libc::EINVAL } else { inserted })
+    }
+
+    /// Sends `frame`, or gives it back to be tried later. An [`Event::Sent`] may follow at once.
+    pub fn send(
+        &mut self,
+        peer: usize,
+        tag: u64,
+        frame: Frame,
+        events: &mut Vec<Event>,
+    ) -> Result<(), Frame> {
+        let (bytes, address, context) = (frame.bytes(), self.addresses[peer], self.next_context());
+        let is_copied = bytes.len() <= self.provider.inject_size();
+        // SAFETY: the bytes are copied now, or stay where they are until their completion is read.
+        let status = unsafe {
+            let calls = &*(*self.endpoint).tagged;
+            match is_copied {
+                true => (calls.inject)(self.endpoint, bytes.as_ptr(), bytes.len(), address, tag),
+                false => (calls.send)(
+                    self.endpoint,
+                    bytes.as_ptr(),
+                    bytes.len(),
+                    null_mut(),
+                    address,
+                    tag,
+                    context,
+                ),
+            }
+        };
+        match -status {
+            FI_EAGAIN => return Err(frame),
+            0 if !is_copied => self.lend(Loan { frame, peer: Some(peer) }),
+            _ => events.push(Event::Sent { peer, frame, is_lost: status != 0 }),
+        }
+        Ok(())
+    }
+
+    /// Offers `frame` for a message with `tag` from anyone, or gives it back to be tried later.
+    pub fn post(&mut self, tag: u64, mut frame: Frame) -> Result<(), Frame> {
+        let (room, context) = (frame.room(), self.next_context());
+        // SAFETY: the bytes stay where they are, untouched, until their completion is read.
+        let status = unsafe {
+            ((*(*self.endpoint).tagged).recv)(
+                self.endpoint,
+                room.as_mut_ptr(),
+                room.len(),
+                null_mut(),
+                FI_ADDR_UNSPEC,
+                tag,
+                0,
+                context,
+            )
+        };
+        if status != 0 {
+            return Err(frame);
+        }
+        self.lend(Loan { frame, peer: None });
+        Ok(())
+    }
+
+    /// Lets the provider work, and reports what it has finished.
+    pub fn poll(&mut self, events: &mut Vec<Event>) {
+        // SAFETY: zeros are valid entries, and the queue fills no more than it is given room for.
+        unsafe {
+            let (calls, mut entries) =
+                (&*(*self.queue).ops, std::mem::zeroed::<[fi_cq_msg_entry; BATCH]>());
+            let read = (calls.read)(self.queue, entries.as_mut_ptr(), BATCH);
+            let finished = &entries[..read.max(0) as usize];
+            events.extend(
+                finished
+                    .iter()
+                    .filter_map(|entry| self.take_back(entry.op_context, Some(entry.len))),
+            );
+            // Later versions have a longer entry.
+            let mut failed = std::mem::zeroed::<[fi_cq_err_entry; 2]>();
+            if read == -FI_EAVAIL && (calls.readerr)(self.queue, failed.as_mut_ptr(), 0) > 0 {
+                events.extend(self.take_back(failed[0].op_context, None));
+            }
+        }
+    }
+
+    /// What is readable when there may be work, if the provider has such a thing.
+    pub fn descriptor(&mut self) -> Option<OwnedFd> {
+        let mut number = -1;
+        // SAFETY: the set is open, if there is one, and so is the descriptor that it gives.
+        unsafe {
+            ((*self.wait_set.as_ref()?.fid.ops).control)(
+                self.wait_set.cast(),
+                FI_GETWAIT,
+                (&raw mut number).cast(),
+            );
+            (number >= 0).then(|| BorrowedFd::borrow_raw(number).try_clone_to_owned().ok())?
+        }
+    }
+
+    /// Whether there is nothing to do until the descriptor is readable.
+    pub fn may_sleep(&mut self) -> bool {
+        // SAFETY: the set is open, if there is one.
+        unsafe {
+            self.wait_set
+                .as_ref()
+                .is_none_or(|set| ((*set.ops).wait)(self.wait_set, 0) == -FI_ETIMEDOUT)
+        }
+    }
+
+    fn next_context(&self) -> usize {
+        1 + self.vacant.last().copied().unwrap_or(self.loans.len())
+    }
+
+    fn lend(&mut self, loan: Loan) {
+        match self.vacant.pop() {
+            Some(index) => self.loans[index] = Some(loan),
+            None => self.loans.push(Some(loan)),
+        }
+    }
+
+    fn take_back(&mut self, context: usize, length: Option<usize>) -> Option<Event> {
+        let index = context.checked_sub(1)?;
+        let Loan { frame, peer } = self.loans.get_mut(index)?.take()?;
+        self.vacant.push(index);
+        Some(match peer {
+            Some(peer) => Event::Sent { peer, frame, is_lost: length.is_none() },
+            None => Event::Received(frame.filled(length.unwrap_or(0))),
+        })
+    }
+}
+
+impl Drop for Objects {
+    fn drop(&mut self) {
+        for &object in self.0.iter().rev() {
+            // SAFETY: it is open, and whatever was opened on it has been closed.
+            unsafe { ((*(*object).ops).close)(object) };
+        }
+    }
+}
+
+/// The TCP providers read the rest of a handshake with a blocking call, so a stranger that sent only
+/// its start would stall the rank. Sockets inherit this timeout from the listener called `name`.
+fn limit_handshakes(address: IpAddr, name: &[u8]) {
+    let Some(&[_, _, high, low]) = name.first_chunk() else { return };
+    let listener = SocketAddr::new(address, u16::from_be_bytes([high, low]));
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    for number in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        // SAFETY: a descriptor that has closed since, or is another's, only fails the comparison.
+        let socket = unsafe { BorrowedFd::borrow_raw(number) };
+        if rustix::net::getsockname(socket)
+            .is_ok_and(|bound| SocketAddr::try_from(bound) == Ok(listener))
+        {
+            let _ =
+                sockopt::set_socket_timeout(socket, Timeout::Recv, Some(Duration::from_millis(50)));
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Chooses among what libfabric offers. Its own `FI_PROVIDER` narrows the choice.
+
+use std::ffi::{CStr, CString};
+use std::net::IpAddr;
+use std::ptr::{null, null_mut};
+
+use symcoll_core::{Error, Result};
+
+use super::abi::*;
+use super::library::Library;
+use crate::frame::MAX_FRAME;
+
+const API_VERSION: u32 = 1 << 16 | 17;
+
+/// One of libfabric's offers, and the list that holds it.
+pub struct Provider {
+    library: &'static Library,
+    list: *mut fi_info,
+    pub info: *mut fi_info,
+}
+
+impl Provider {
+    /// The best for the interface with `address`, or else one that has no IP address, such as EFA.
+    pub fn choose(library: &'static Library, address: IpAddr) -> Result<Self> {
+        let node = CString::new(address.to_string()).unwrap_or_default();
+        let is_addressless = |provider: &Self| ["efa", "cxi"].contains(&provider.name().as_str());
+        let found = Self::best(library, Some(&node))
+            .or_else(|| Self::best(library, None).filter(is_addressless));
+        found.ok_or_else(|| {
+            Error::Startup(format!(
+                "libfabric has no provider for {address}: see FI_PROVIDER and SYMCOLL_INTERFACE"
+            ))
+        })
+    }
+
+    fn best(library: &'static Library, node: Option<&CStr>) -> Option<Self> {
+        let (flags, mut list) = (node.map_or(0, |_| FI_SOURCE | FI_NUMERICHOST), null_mut());
+        // SAFETY: the library allocates the hints and their attributes, and every entry of the list.
+        unsafe {
+            let hints = (library.dupinfo)(null()).as_mut()?;
+            let domain = &mut *hints.domain_attr;
+            (hints.caps, (*hints.ep_attr).r#type) = (FI_TAGGED, FI_EP_RDM);
+            (domain.threading, domain.resource_mgmt, domain.av_type) =
+                (FI_THREAD_DOMAIN, FI_RM_ENABLED, FI_AV_TABLE);
+            (domain.control_progress, domain.data_progress) =
+                (FI_PROGRESS_MANUAL, FI_PROGRESS_MANUAL);
+            domain.mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            (library.getinfo)(
+                API_VERSION,
+                node.map_or(null(), CStr::as_ptr),
+                null(),
+                flags,
+                hints,
+                &mut list,
+            );
+            (library.freeinfo)(hints);
+            let mut provider = Self { library, list, info: null_mut() };
+            let offers = std::iter::successors(list.as_ref(), |info| info.next.as_ref());
+            let ranked = offers.filter_map(|info| Some((preference(info)?, info)));
+            provider.info = std::ptr::from_ref(ranked.min_by_key(|offer| offer.0)?.1).cast_mut();
+            Some(provider)
+        }
+    }
+
+    pub fn name(&self) -> String {
+        // SAFETY: the entry lives as long as its list.
+        unsafe { name(&*self.info) }.into()
+    }
+
+    /// What two providers must share in order to talk.
+    pub fn protocol(&self) -> u32 {
+        // SAFETY: as above.
+        unsafe { (*(*self.info).ep_attr).protocol }
+    }
+
+    /// The longest message that it copies at once.
+    pub fn inject_size(&self) -> usize {
+        // SAFETY: as above.
+        unsafe { (*(*self.info).tx_attr).inject_size }
+    }
+}
+
+impl Drop for Provider {
+    fn drop(&mut self) {
+        // SAFETY: the list is the library's, or null.
+        unsafe { (self.library.freeinfo)(self.list) }
+    }
+}
+
+/// # Safety
+///
+/// `info` is one of libfabric's offers.
+unsafe fn name(info: &fi_info) -> &str {
+    // SAFETY: every offer has a provider's name.
+    unsafe { CStr::from_ptr((*info.fabric_attr).prov_name) }.to_str().unwrap_or_default()
+}
+
+/// Lower is better. TCP's own reliable endpoints are called `net` in 1.17, and beat those of rxm.
+///
+/// # Safety
+///
+/// As for [`name`].
+unsafe fn preference(info: &fi_info) -> Option<u8> {
+    // SAFETY: every offer has these attributes.
+    let (name, endpoint) = unsafe { (name(info), &*info.ep_attr) };
+    match name {
+        _ if endpoint.max_msg_size < MAX_FRAME => None,
+        "verbs;ofi_rxm" | "efa" | "cxi" => Some(0),
+        _ if endpoint.protocol == FI_PROTO_XNET => Some(1),
+        "tcp;ofi_rxm" => Some(2),
+        _ => None,
+    }
+}

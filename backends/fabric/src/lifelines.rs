@@ -1,0 +1,143 @@
+//! A TCP connection to each rank on another host, which that host's kernel answers for.
+//!
+//! It closes when the rank dies, stays up while the rank is merely stopped, and times out when the
+//! host or the link is down. It carries only two words: that the rank means to end, and that it has.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use rustix::net::sockopt;
+use symcoll_cpu::{Standing, Unforked};
+
+/// It will have meant to end.
+pub const CLOSED: u8 = 1;
+/// All its frames have come, and it will send no more but replies.
+pub const ENDED: u8 = 2;
+/// It will not reply either.
+const GONE: u8 = 4;
+const CUT_OFF: u8 = 8;
+/// A frame to it has been lost.
+const SUSPECT: u8 = 16;
+
+/// How long a dead rank's last frames get to arrive.
+const GRACE: Duration = Duration::from_millis(20);
+/// How long a rank gets to turn out dead, once a frame to it has been lost.
+const DOUBT: Duration = Duration::from_secs(1);
+
+pub struct Lifelines {
+    /// By world rank. Those of this host have none.
+    sockets: Vec<Option<Unforked<TcpStream>>>,
+    fates: Vec<AtomicU8>,
+    pub is_dismissed: AtomicBool,
+}
+
+impl Lifelines {
+    pub fn new(sockets: Vec<Option<TcpStream>>, link_timeout: Duration) -> io::Result<Self> {
+        // The kernel counts probes in whole seconds, up to about nine hours.
+        let probes = (link_timeout / 5).clamp(Duration::from_secs(1), Duration::from_secs(60));
+        for socket in sockets.iter().flatten() {
+            socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true))?;
+            sockopt::set_socket_keepalive(socket, true)?;
+            sockopt::set_tcp_keepidle(socket, probes)?;
+            sockopt::set_tcp_keepintvl(socket, probes)?;
+            sockopt::set_tcp_user_timeout(
+                socket,
+                link_timeout.as_millis().clamp(1, i32::MAX as u128) as u32,
+            )?;
+        }
+        let fates = sockets.iter().map(|_| AtomicU8::new(0)).collect();
+        let sockets = sockets.into_iter().map(|socket| socket.map(Unforked::from)).collect();
+        Ok(Self { sockets, fates, is_dismissed: AtomicBool::new(false) })
+    }
+
+    /// The ranks on other hosts.
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
+        (0..self.sockets.len()).filter(|&peer| self.reaches(peer))
+    }
+
+    pub fn reaches(&self, peer: usize) -> bool {
+        self.sockets[peer].is_some()
+    }
+
+    pub fn say(&self, peer: usize, word: u8) {
+        // A peer that has gone need not know.
+        let _ = self.sockets[peer].as_deref().map(|mut socket| socket.write(&[word]));
+    }
+
+    pub fn suspect(&self, peer: usize) {
+        self.fates[peer].fetch_or(SUSPECT, SeqCst);
+    }
+
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.fates[peer].load(SeqCst) & GONE != 0
+    }
+
+    /// How `peer` stands, whatever the team.
+    pub fn standing(&self, peer: usize) -> Standing {
+        let has = |fate| self.fates[peer].load(SeqCst) & fate != 0;
+        Standing {
+            has_ended: has(ENDED),
+            has_closed: has(CLOSED),
+            is_cut_off: has(CUT_OFF),
+            ..Standing::default()
+        }
+    }
+
+    /// Listens until it is dismissed, and calls `changed` with each peer whose fate has.
+    pub fn watch(&self, changed: impl Fn(usize)) {
+        let mut open = Vec::from_iter(
+            self.sockets
+                .iter()
+                .enumerate()
+                .filter_map(|(peer, socket)| Some((peer, socket.as_deref()?))),
+        );
+        // By peer: a fate that takes effect at some time.
+        let mut due: Vec<Option<(Instant, u8)>> = vec![None; self.sockets.len()];
+        while !self.is_dismissed.load(SeqCst) {
+            let mut polled = Vec::from_iter(
+                open.iter().map(|(_, socket)| PollFd::new(socket.as_fd(), PollFlags::POLLIN)),
+            );
+            // An interrupted poll reports nothing ready, and this comes round again.
+            let _ = poll(&mut polled, if due.iter().any(Option::is_some) { 5u8 } else { 100 });
+            let (mut ready, now) = (
+                Vec::from_iter(polled.iter().map(|fd| fd.any().unwrap_or(true))).into_iter(),
+                Instant::now(),
+            );
+            open.retain_mut(|(peer, socket)| {
+                let mut word = [0];
+                let fate = match ready
+                    .next()
+                    .filter(|&is_ready| is_ready)
+                    .map(|_| socket.read(&mut word).map_err(|error| error.kind()))
+                {
+                    None | Some(Err(ErrorKind::WouldBlock | ErrorKind::Interrupted)) => {
+                        return true;
+                    }
+                    Some(Ok(1)) => word[0] & (CLOSED | ENDED),
+                    Some(Ok(_) | Err(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)) => {
+                        due[*peer] = Some((now + GRACE, ENDED | GONE));
+                        return false;
+                    }
+                    Some(Err(_)) => ENDED | GONE | CUT_OFF,
+                };
+                self.fates[*peer].fetch_or(fate, SeqCst);
+                changed(*peer);
+                fate & GONE == 0
+            });
+            for (peer, due) in due.iter_mut().enumerate() {
+                if self.fates[peer].load(SeqCst) & (SUSPECT | GONE) == SUSPECT {
+                    due.get_or_insert((now + DOUBT, ENDED | GONE | CUT_OFF));
+                }
+                if let Some((_, fate)) = due.take_if(|(time, _)| *time <= now) {
+                    self.fates[peer].fetch_or(fate, SeqCst);
+                    changed(peer);
+                }
+            }
+        }
+    }
+}

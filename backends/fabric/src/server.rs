@@ -1,0 +1,162 @@
+//! The threads that serve other hosts while this rank computes, and after it has ended.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::SigSet;
+use symcoll_core::{Error, Result, lock};
+use symcoll_cpu::{Abroad, Bell, Network};
+
+use crate::frame::Request;
+use crate::lifelines::{CLOSED, ENDED};
+use crate::node::Node;
+use crate::team::Team;
+
+/// How long a rank that ends in disorder waits for its last frames to arrive.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub struct Server {
+    pub node: Arc<Node>,
+    has_closed: AtomicBool,
+    /// Set once the rank has ended, to whether that was in good order.
+    ending: OnceLock<bool>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// The rank's hold on its server.
+pub struct Handle(Arc<Server>);
+
+impl Handle {
+    pub fn new(node: Node) -> Self {
+        let (has_closed, ending, thread) = Default::default();
+        Self(Arc::new(Server { node: Arc::new(node), has_closed, ending, thread }))
+    }
+}
+
+impl Network for Handle {
+    fn start(&self, bell: Bell) -> Result<()> {
+        let (server, node) = (Arc::clone(&self.0), Arc::clone(&self.0.node));
+        let _ = node.bell.set(bell);
+        *lock(&self.0.thread) = Some(spawn("symcoll-server", move || server.run())?);
+        crate::exit::register(&self.0);
+        let changed = |node: &Node, peer| {
+            node.ring();
+            node.with(|state| {
+                state.windows.release(|_, _, holder| {
+                    holder == peer && node.lifelines.standing(peer).has_ended
+                });
+                node.lifelines.is_gone(peer).then(|| state.wire.sever(peer))
+            });
+            node.ring();
+            node.wake_server();
+        };
+        spawn("symcoll-lifelines", move || node.lifelines.watch(|peer| changed(&node, peer)))
+            .map(drop)
+    }
+
+    fn team(&self, id: u64, world_ranks: &[usize]) -> Box<dyn Abroad> {
+        Box::new(Team::new(Arc::clone(&self.0.node), id, world_ranks))
+    }
+
+    fn expect_exit(&self) {
+        let node = &self.0.node;
+        if !self.0.has_closed.swap(true, SeqCst) && !node.is_inherited() {
+            node.lifelines.peers().for_each(|peer| node.lifelines.say(peer, CLOSED));
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.0.end(!thread::panicking() && !self.0.node.has_failed.load(Relaxed));
+    }
+}
+
+impl Server {
+    /// Ends the rank, unless it has ended already.
+    pub fn end(&self, is_orderly: bool) {
+        if !self.node.is_inherited() {
+            let _ = self.ending.set(is_orderly || self.has_closed.load(SeqCst));
+            self.node.wake_server();
+        }
+    }
+
+    /// Waits until other hosts need it no more, after it has ended.
+    pub fn finish(&self) {
+        if !self.node.is_inherited() {
+            drop(lock(&self.thread).take().map(JoinHandle::join));
+        }
+    }
+
+    fn run(&self) {
+        let node = &*self.node;
+        self.serve_until(|| self.ending.get().is_some());
+        let (is_orderly, started) = (self.ending.get() == Some(&true), Instant::now());
+        let is_late =
+            || started.elapsed() > if is_orderly { node.settings.timeout } else { LAST_WORDS };
+
+        // A peer hears that this rank has ended only once it has all its frames.
+        let ping = |peer| {
+            (
+                peer,
+                node.with(|state| state.wire.is_used(peer).then(|| state.ask(peer, Request::Ping))),
+            )
+        };
+        let mut untold = Vec::from_iter(node.lifelines.peers().map(ping));
+        self.serve_until(|| {
+            untold.retain(|&(peer, ticket)| {
+                let is_done = node.lifelines.is_gone(peer)
+                    || ticket.is_none_or(|ticket| node.with(|state| state.reply(ticket)).is_some());
+                is_done.then(|| node.lifelines.say(peer, ENDED)).is_none()
+            });
+            untold.is_empty() || is_late()
+        });
+        // On one host, a window outlives its owner until every member has dropped it. So it does here.
+        self.serve_until(|| {
+            !is_orderly || node.with(|state| state.windows.0.is_empty()) || is_late()
+        });
+        node.lifelines.is_dismissed.store(true, SeqCst);
+    }
+
+    fn serve_until(&self, mut is_done: impl FnMut() -> bool) {
+        let node = &*self.node;
+        let descriptor = node.with(|state| state.wire.endpoint.descriptor());
+        while !is_done() {
+            node.is_parked.store(true, SeqCst);
+            // Listening beside a caller that polls would cost a wake-up for each frame.
+            let is_driven = node.is_driven.swap(false, SeqCst);
+            node.is_parked.store(is_driven, SeqCst);
+            if !is_driven
+                && (node.progress() || !node.with(|state| state.wire.endpoint.may_sleep()))
+            {
+                continue;
+            }
+            let network = descriptor.as_ref().filter(|_| !is_driven);
+            let is_patient = network.is_some() && !node.with(|state| state.wire.has_backlog());
+            let sources =
+                [Some(node.nudge.as_fd()), network.map(AsFd::as_fd)].into_iter().flatten();
+            let mut polled =
+                Vec::from_iter(sources.map(|source| PollFd::new(source, PollFlags::POLLIN)));
+            // However the sleep ends, the loop looks again.
+            if poll(&mut polled, if is_patient { 100u8 } else { 1 }).is_ok()
+                && polled[0].any() == Some(true)
+            {
+                let _ = node.nudge.read();
+            }
+        }
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let thread = thread::Builder::new().name(name.into()).spawn(|| {
+        // The program's handlers belong on the program's threads.
+        let _ = SigSet::all().thread_block();
+        work();
+    });
+    thread.map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))
+}

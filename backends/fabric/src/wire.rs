@@ -1,0 +1,191 @@
+//! An ordered stream of frames to and from every rank. Nothing here waits.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use crate::frame::{Frame, HEADER, Header, Kind, MAX_FRAME};
+use crate::libfabric::{Endpoint, Event};
+
+/// Buffers that are kept posted. A provider holds further messages back, or copies them aside.
+const POSTED: usize = 4;
+/// Up to this, a frame gets a buffer of its own size, and not one that any frame fits.
+const SMALL: usize = 16 << 10;
+/// The most of the large buffers that are kept for reuse.
+const SPARE: usize = 32;
+
+pub struct Arrival {
+    pub source: usize,
+    pub kind: Kind,
+    pub frame: Frame,
+}
+
+#[derive(Default)]
+struct Link {
+    /// Only the job's ranks know it, and the peer receives nothing else.
+    tag: u64,
+    sent: u32,
+    received: u32,
+    /// Frames that have overtaken another, by sequence.
+    early: BTreeMap<u32, Arrival>,
+    /// Frames that the provider had no room for.
+    outbox: VecDeque<Frame>,
+    /// Bytes that are in the outbox, or with the provider.
+    unsent: usize,
+    is_used: bool,
+    is_severed: bool,
+}
+
+pub struct Wire {
+    pub endpoint: Endpoint,
+    rank: usize,
+    /// By world rank.
+    links: Vec<Link>,
+    /// The peers whose outboxes hold frames.
+    backlog: BTreeSet<usize>,
+    posted: usize,
+    spare: Vec<Frame>,
+    events: Vec<Event>,
+    /// The peers to which a frame has been lost.
+    pub broken: Vec<usize>,
+}
+
+impl Wire {
+    /// `tags` has each rank's.
+    pub fn new(endpoint: Endpoint, rank: usize, tags: impl Iterator<Item = u64>) -> Self {
+        let links = tags.map(|tag| Link { tag, ..Link::default() }).collect();
+        let (backlog, spare, events, broken) = Default::default();
+        let mut wire = Self { endpoint, rank, links, backlog, posted: 0, spare, events, broken };
+        wire.post();
+        wire
+    }
+
+    pub fn send(&mut self, peer: usize, kind: Kind, payload: &[u8]) {
+        self.send_with(peer, kind, payload.len(), |room| room.copy_from_slice(payload));
+    }
+
+    /// Sends a frame whose payload of `bytes` comes from `fill`.
+    pub fn send_with(
+        &mut self,
+        peer: usize,
+        kind: Kind,
+        bytes: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        let length = HEADER + bytes;
+        let mut frame = if length <= SMALL { Frame::with_room(length) } else { self.large() };
+        let (link, (header, payload)) =
+            (&mut self.links[peer], frame.room()[..length].split_at_mut(HEADER));
+        if link.is_severed {
+            return;
+        }
+        // Every header fits, as a test shows.
+        let _ =
+            postcard::to_slice(&Header { source: self.rank, sequence: link.sent, kind }, header);
+        fill(payload);
+        (link.sent, link.unsent, link.is_used) =
+            (link.sent.wrapping_add(1), link.unsent + length, true);
+        link.outbox.push_back(frame.filled(length));
+        self.dispatch(peer);
+        self.take_events(&mut Vec::new());
+    }
+
+    /// Moves what can move, and appends the frames whose turn has come.
+    pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) -> bool {
+        self.endpoint.poll(&mut self.events);
+        std::mem::take(&mut self.backlog).into_iter().for_each(|peer| self.dispatch(peer));
+        let has_moved = !self.events.is_empty();
+        self.take_events(arrivals);
+        self.post();
+        has_moved
+    }
+
+    /// Takes a buffer back for reuse.
+    pub fn recycle(&mut self, mut frame: Frame) {
+        if frame.room().len() == MAX_FRAME && self.spare.len() < SPARE {
+            self.spare.push(frame);
+        }
+    }
+
+    /// Bytes for `peer` that have yet to leave.
+    pub fn unsent(&self, peer: usize) -> usize {
+        if self.links[peer].is_severed { 0 } else { self.links[peer].unsent }
+    }
+
+    /// Whether anything has been sent to `peer`.
+    pub fn is_used(&self, peer: usize) -> bool {
+        self.links[peer].is_used
+    }
+
+    /// Whether something must be tried again, although no descriptor will say when.
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty() || self.posted < POSTED
+    }
+
+    /// Stops sending to a peer that has gone.
+    pub fn sever(&mut self, peer: usize) {
+        self.links[peer].is_severed = true;
+        self.links[peer].outbox.clear();
+    }
+
+    fn dispatch(&mut self, peer: usize) {
+        let link = &mut self.links[peer];
+        while let Some(frame) = link.outbox.pop_front() {
+            if let Err(frame) = self.endpoint.send(peer, link.tag, frame, &mut self.events) {
+                link.outbox.push_front(frame);
+                self.backlog.insert(peer);
+                return;
+            }
+        }
+    }
+
+    fn take_events(&mut self, arrivals: &mut Vec<Arrival>) {
+        let mut events = std::mem::take(&mut self.events);
+        for event in events.drain(..) {
+            match event {
+                Event::Sent { peer, frame, is_lost } => {
+                    self.links[peer].unsent -= frame.bytes().len();
+                    self.broken.extend(is_lost.then_some(peer));
+                    self.recycle(frame);
+                }
+                Event::Received(mut frame) => {
+                    self.posted -= 1;
+                    if frame.bytes().len() <= SMALL {
+                        let compact = frame.compact();
+                        self.recycle(std::mem::replace(&mut frame, compact));
+                    }
+                    self.order(frame, arrivals);
+                }
+            }
+        }
+        self.events = events;
+    }
+
+    fn order(&mut self, frame: Frame, arrivals: &mut Vec<Arrival>) {
+        let Some(Header { source, sequence, kind }) = frame.header() else { return };
+        let Some(link) = self.links.get_mut(source) else { return };
+        let arrival = Arrival { source, kind, frame };
+        let mut next = if sequence == link.received {
+            Some(arrival)
+        } else {
+            link.early.insert(sequence, arrival).and(None)
+        };
+        while let Some(arrival) = next {
+            arrivals.push(arrival);
+            link.received = link.received.wrapping_add(1);
+            next = link.early.remove(&link.received);
+        }
+    }
+
+    fn post(&mut self) {
+        while self.posted < POSTED {
+            let frame = self.large();
+            if let Err(frame) = self.endpoint.post(self.links[self.rank].tag, frame) {
+                return self.recycle(frame);
+            }
+            self.posted += 1;
+        }
+    }
+
+    fn large(&mut self) -> Frame {
+        self.spare.pop().unwrap_or_else(|| Frame::with_room(MAX_FRAME))
+    }
+}
