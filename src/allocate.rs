@@ -25,7 +25,7 @@ impl Team {
     /// If any member lacks the memory, all get [`Error::Exhausted`] and the team goes on.
     pub fn window<T: Element>(&self, count: usize) -> Result<Window<T>> {
         let block = self.allocate(CallKind::Window, T::DTYPE, count)?;
-        let window = Window::new(Arc::clone(&self.group), Arc::new(block), count);
+        let window = Window::new(Arc::clone(&self.group), Arc::new(block));
         // No rank may reach for it from another host before its owner can answer.
         if self.group.abroad().is_some() {
             self.exchange(

@@ -244,11 +244,11 @@ impl Context {
         count: usize,
         rank: usize,
     ) -> Result<Remote<'a, Block>> {
-        if !Arc::ptr_eq(&self.group, &window.group) {
+        if !Arc::ptr_eq(&self.group, &window.memory.group) {
             return Err(Error::invalid(format_args!(
                 "{call} on team \"{}\": the window was allocated by another team, \"{}\"",
                 self.name(),
-                window.group.name()
+                window.memory.group.name()
             )));
         }
         window.remote(call, offset, count, rank)

@@ -48,7 +48,7 @@ pub mod device;
 pub use atomic::AtomicRef;
 pub use buffer::Buffer;
 pub use context::Context;
-pub use lock::{Lock, LockGuard};
+pub use lock::{Lock, LockGuard, Tickets};
 pub use request::Request;
 pub use start::{init, init_with, run_threads};
 pub use symcoll_collectives::Collective;
@@ -60,6 +60,7 @@ pub use symcoll_core::{
     Algorithm, Atomic, Bitwise, Cause, Cmp, DType, Element, Error, F8E4M3, F8E5M2, Failure, Op,
     Operand, Result, Scalar, Scope, Settings, Signal, Simd, Transport, Update, bf16, f16, limits,
 };
+pub use symcoll_cpu::Overlay;
 pub use team::Team;
 pub use wait_set::WaitSet;
 pub use window::{Signals, Slot, Window};

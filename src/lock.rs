@@ -1,11 +1,6 @@
 //! A fair lock across ranks, built on the atomics.
 
-use crate::{Cmp, Context, Result, Team, Window};
-
-/// On rank 0, the next ticket to give out.
-const NEXT: usize = 0;
-/// On every rank, the ticket whose turn it is. It has a cache line of its own.
-const SERVING: usize = 16;
+use crate::{Cmp, Context, Result, Signal, Team, Window};
 
 /// A lock that ranks, and their threads, get in the order in which they ask.
 ///
@@ -21,50 +16,81 @@ const SERVING: usize = 16;
 /// ```
 pub struct Lock {
     context: Context,
-    tickets: Window<u64>,
+    tickets: Window<u32>,
 }
 
 /// Holds a [`Lock`]. Dropping it completes this thread's writes, and passes the lock on.
 #[must_use = "the lock is released when this is dropped"]
 pub struct LockGuard<'a> {
     lock: &'a Lock,
-    ticket: u64,
 }
 
 impl Team {
     /// Makes a lock that all members share. This is a collective call.
     pub fn lock(&self) -> Result<Lock> {
-        Ok(Lock { context: self.context(), tickets: self.window(SERVING + 1)? })
+        Ok(Lock { context: self.context(), tickets: self.window(2)? })
     }
 }
 
 impl Lock {
     /// Waits for the lock.
     pub fn acquire(&self) -> Result<LockGuard<'_>> {
-        let ticket = self.context.atomic(self.tickets.at(NEXT), 0).fetch_add(1)?;
-        self.tickets.wait_until(SERVING, Cmp::Eq, ticket)?;
-        Ok(LockGuard { lock: self, ticket })
+        self.with(|tickets| tickets.acquire()).map(|()| LockGuard { lock: self })
     }
 
     /// Takes the lock if nobody holds it or waits for it.
     pub fn try_acquire(&self) -> Result<Option<LockGuard<'_>>> {
-        let ticket = self.tickets.fetch(SERVING)?;
-        let next = self.context.atomic(self.tickets.at(NEXT), 0);
-        if next.compare_exchange(ticket, ticket + 1)?.is_ok() {
-            return Ok(Some(LockGuard { lock: self, ticket }));
-        }
-        // A test fails if the holder has died, which a caller that keeps trying needs to know.
-        self.tickets.test(SERVING, Cmp::Gt, ticket).map(|_| None)
+        Ok(self.with(|tickets| tickets.try_acquire())?.then(|| LockGuard { lock: self }))
+    }
+
+    fn with<R>(&self, call: impl FnOnce(Tickets) -> R) -> R {
+        call(Tickets { context: &self.context, words: &|_| Ok((&self.tickets, 0)) })
     }
 }
 
 impl Drop for LockGuard<'_> {
     fn drop(&mut self) {
-        let Lock { context, tickets } = self.lock;
-        // The next holder may release before this loop ends, so the count must not go back.
-        let announce =
-            |rank| context.atomic(tickets.at(SERVING), rank).fetch_max(self.ticket + 1).map(drop);
-        // These fail only on a failed team, where every waiter has its error already.
-        let _ = context.quiet().and_then(|()| (0..context.size()).try_for_each(announce));
+        // It fails only on a failed team, where every waiter has its error already.
+        let _ = self.lock.with(|tickets| tickets.release());
+    }
+}
+
+/// A lock in any two words that start as zero. On rank 0 the first is the next ticket to give out.
+/// On every rank the second counts the releases, and so is the ticket whose turn it is.
+#[doc(hidden)]
+pub struct Tickets<'a> {
+    pub context: &'a Context,
+    /// Where a rank's words are.
+    pub words: &'a dyn Fn(usize) -> Result<(&'a Window<u32>, usize)>,
+}
+
+impl Tickets<'_> {
+    pub fn acquire(&self) -> Result<()> {
+        let ((window, next), (_, own)) = ((self.words)(0)?, (self.words)(self.context.rank())?);
+        let ticket = self.context.atomic(window.at(next), 0).fetch_add(1)?;
+        window.wait_until(own + 1, Cmp::Eq, ticket).map(drop)
+    }
+
+    pub fn try_acquire(&self) -> Result<bool> {
+        let ((window, next), (_, own)) = ((self.words)(0)?, (self.words)(self.context.rank())?);
+        let ticket = window.fetch(own + 1)?;
+        if self
+            .context
+            .atomic(window.at(next), 0)
+            .compare_exchange(ticket, ticket.wrapping_add(1))?
+            .is_ok()
+        {
+            return Ok(true);
+        }
+        // A test fails if the holder has died, which a caller that keeps trying needs to know.
+        window.test(own + 1, Cmp::Ne, ticket).map(|_| false)
+    }
+
+    pub fn release(&self) -> Result<()> {
+        self.context.quiet()?;
+        (0..self.context.size()).try_for_each(|rank| {
+            let (window, first) = (self.words)(rank)?;
+            self.context.signal_op(window.at(first + 1), Signal::Add(1), rank)
+        })
     }
 }

@@ -43,8 +43,8 @@ impl<T: Scalar> Window<T> {
     /// The element at `index` now. For a signal, this is `signal_fetch`.
     #[inline]
     pub fn fetch(&self, index: usize) -> Result<T> {
-        self.remote("fetch", index, 1, self.group.rank())?;
-        let value = self.group.test("fetch", || Some(self.observe(index)))?;
+        self.remote("fetch", index, 1, self.memory.group.rank())?;
+        let value = self.memory.group.test("fetch", || Some(self.observe(index)))?;
         Ok(value.unwrap_or(T::zeroed()))
     }
 
@@ -57,16 +57,18 @@ impl<T: Scalar> Window<T> {
     /// then. For a signal, this is `signal_wait_until`.
     #[inline]
     pub fn wait_until(&self, index: usize, cmp: Cmp, value: T) -> Result<T> {
-        self.remote("wait_until", index, 1, self.group.rank())?;
-        self.group
+        self.remote("wait_until", index, 1, self.memory.group.rank())?;
+        self.memory
+            .group
             .wait("wait_until", || Some(self.observe(index)).filter(|&now| cmp.holds(now, value)))
     }
 
     /// Whether the element at `index` compares true with `value`.
     #[inline]
     pub fn test(&self, index: usize, cmp: Cmp, value: T) -> Result<bool> {
-        self.remote("test", index, 1, self.group.rank())?;
+        self.remote("test", index, 1, self.memory.group.rank())?;
         Ok(self
+            .memory
             .group
             .test("test", || cmp.holds(self.observe(index), value).then_some(()))?
             .is_some())
@@ -74,7 +76,7 @@ impl<T: Scalar> Window<T> {
 
     #[inline(always)]
     fn observe(&self, index: usize) -> T {
-        self.group.observe(&self.block, index)
+        self.memory.group.observe(&self.memory.block, index)
     }
 }
 
@@ -88,7 +90,7 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
     pub fn wait_until_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<()> {
         let search = self.search("wait_until_all", cmp, operand.into())?;
         let mut waiting = search.condition.positions(0).peekable();
-        self.window.group.wait(search.call, || {
+        self.window.memory.group.wait(search.call, || {
             while waiting.next_if(|&position| search.holds(position)).is_some() {}
             waiting.peek().is_none().then_some(())
         })
@@ -122,19 +124,19 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
     pub fn test_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<bool> {
         let search = self.search("test_all", cmp, operand.into())?;
         let look = || search.condition.positions(0).all(|at| search.holds(at)).then_some(());
-        Ok(self.window.group.test(search.call, look)?.is_some())
+        Ok(self.window.memory.group.test(search.call, look)?.is_some())
     }
 
     /// [`Self::wait_until_any`] that does not wait.
     pub fn test_any(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<Option<usize>> {
         let search = self.search("test_any", cmp, operand.into())?;
-        self.window.group.test(search.call, || search.matches(search.fair_start()).next())
+        self.window.memory.group.test(search.call, || search.matches(search.fair_start()).next())
     }
 
     /// [`Self::wait_until_some`] that does not wait.
     pub fn test_some(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<Vec<usize>> {
         let search = self.search("test_some", cmp, operand.into())?;
-        Ok(self.window.group.test(search.call, || search.some())?.unwrap_or_default())
+        Ok(self.window.memory.group.test(search.call, || search.some())?.unwrap_or_default())
     }
 
     fn search(
@@ -146,7 +148,7 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
         let Range { start, end } = self.elements;
         let backwards = || Error::invalid(format_args!("{call}: {start}..{end} runs backwards"));
         let count = end.checked_sub(start).ok_or_else(backwards)?;
-        self.window.remote(call, start, count, self.window.group.rank())?;
+        self.window.remote(call, start, count, self.window.memory.group.rank())?;
         let values = if let Operand::Vector(values) = operand { Some(values.len()) } else { None };
         for (what, given) in [("status entries", self.excluded.map(<[_]>::len)), ("values", values)]
         {
@@ -187,12 +189,15 @@ impl<T: Scalar> Search<'_, T> {
     }
 
     fn fair_start(&self) -> usize {
-        self.condition.fair_start(&self.window.searches)
+        self.condition.fair_start(&self.window.memory.searches)
     }
 
     /// Waits for `look`, unless the set is empty.
     fn wait<R>(&self, mut look: impl FnMut() -> Option<R>) -> Result<Option<R>> {
         let is_empty = self.condition.positions(0).next().is_none();
-        self.window.group.wait(self.call, || if is_empty { Some(None) } else { look().map(Some) })
+        self.window
+            .memory
+            .group
+            .wait(self.call, || if is_empty { Some(None) } else { look().map(Some) })
     }
 }

@@ -3,11 +3,13 @@
 use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use bytemuck::TransparentWrapper;
 use symcoll_core::Remote;
-use symcoll_cpu::{Block, Group};
+use symcoll_cpu::{Block, Group, Overlay};
 
 use crate::{Element, Error, Result};
 
@@ -17,15 +19,24 @@ use crate::{Element, Error, Result};
 /// its owner copies in and out, or waits on it.
 ///
 /// Dropping it never waits. The memory is freed once every member has dropped its own.
+#[derive(TransparentWrapper)]
+#[transparent(Memory)]
+#[repr(transparent)]
 pub struct Window<T> {
+    pub(crate) memory: Memory,
+    element: PhantomData<T>,
+}
+
+/// A window, whatever its elements.
+#[derive(Clone)]
+pub struct Memory {
     pub(crate) group: Arc<Group>,
     pub(crate) block: Arc<Block>,
+    bytes: usize,
     /// What keeps other hosts serving it, if the team spans any.
-    hold: Option<Arc<dyn Any + Send + Sync>>,
-    count: usize,
+    _hold: Option<Arc<dyn Any + Send + Sync>>,
     /// Counts the searches of this window, so that each starts somewhere else.
     pub(crate) searches: Arc<AtomicU64>,
-    element: PhantomData<T>,
 }
 
 /// A window of 64-bit signals. A `Window<u32>` or `Window<i32>` holds 32-bit ones.
@@ -39,33 +50,31 @@ pub struct Slot<'a, T> {
 }
 
 impl<T: Element> Window<T> {
-    pub(crate) fn new(group: Arc<Group>, block: Arc<Block>, count: usize) -> Self {
-        let hold = group.abroad().map(|abroad| abroad.expose(&group, &block));
-        Self { group, block, hold, count, searches: Arc::default(), element: PhantomData }
+    pub(crate) fn new(group: Arc<Group>, block: Arc<Block>) -> Self {
+        let _hold = group.abroad().map(|abroad| abroad.expose(&group, &block));
+        Self::wrap(Memory { group, bytes: block.bytes(), block, _hold, searches: Arc::default() })
     }
 
     /// The number of elements in each rank's copy.
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        self.count
+        self.memory.bytes / size_of::<T>()
     }
 
     /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
-        self.count == 0
+        self.len() == 0
     }
 
     /// The same memory, as elements of another type. It is freed once all its views are dropped.
     pub fn cast<U: Element>(&self) -> Window<U> {
-        let (group, block, searches) =
-            (self.group.clone(), self.block.clone(), self.searches.clone());
-        Window {
-            group,
-            block,
-            hold: self.hold.clone(),
-            count: self.count * size_of::<T>() / size_of::<U>(),
-            searches,
-            element: PhantomData,
-        }
+        Window::wrap(self.memory.clone())
+    }
+
+    /// [`Self::cast`] that only borrows, and so costs nothing.
+    #[inline(always)]
+    pub fn as_type<U: Element>(&self) -> &Window<U> {
+        Window::wrap_ref(&self.memory)
     }
 
     /// The element at `index`, for a signal or an atomic operation.
@@ -76,19 +85,19 @@ impl<T: Element> Window<T> {
     /// Copies from this rank's copy, starting at `offset`. It works on a failed team too.
     #[inline]
     pub fn read(&self, offset: usize, target: &mut [T]) -> Result<()> {
-        let source = self.remote("read", offset, target.len(), self.group.rank())?;
-        if self.group.is_inherited() {
+        let source = self.remote("read", offset, target.len(), self.memory.group.rank())?;
+        if self.memory.group.is_inherited() {
             return Err(Error::Forked);
         }
-        self.group.read(bytemuck::cast_slice_mut(target), source.memory, source.offset);
+        self.memory.group.read(bytemuck::cast_slice_mut(target), source.memory, source.offset);
         Ok(())
     }
 
     /// Copies into this rank's copy, starting at `offset`.
     #[inline]
     pub fn write(&self, offset: usize, source: &[T]) -> Result<()> {
-        let target = self.remote("write", offset, source.len(), self.group.rank())?;
-        symcoll_core::OneSided::put(&*self.group, target, bytemuck::cast_slice(source))
+        let target = self.remote("write", offset, source.len(), self.memory.group.rank())?;
+        symcoll_core::OneSided::put(&*self.memory.group, target, bytemuck::cast_slice(source))
     }
 
     /// The address of `rank`'s copy in this process, valid while this window lives. A rank on
@@ -99,7 +108,20 @@ impl<T: Element> Window<T> {
     pub fn peer_ptr(&self, rank: usize) -> Result<*mut T> {
         self.remote("peer_ptr", 0, 0, rank)?;
         let afar = || Error::invalid(format_args!("peer_ptr: rank {rank} is on another host"));
-        Ok(self.block.address(self.group.seat_of(rank).ok_or_else(afar)?).cast())
+        Ok(self.memory.block.address(self.memory.group.seat_of(rank).ok_or_else(afar)?).cast())
+    }
+
+    /// Copies `pages` of the program's own to the start of this rank's copy, and then makes them that
+    /// copy until the result is dropped. A forked child gets them as they were.
+    ///
+    /// # Safety
+    ///
+    /// The pages must stay writable memory that the program may share with its peers, and no other
+    /// thread may write them during this call or the drop.
+    #[allow(unsafe_code)]
+    pub unsafe fn overlay(&self, pages: Range<usize>) -> Result<Overlay> {
+        // SAFETY: the caller vouches for the pages.
+        unsafe { Overlay::new(Arc::clone(&self.memory.block), self.memory.group.seat(), pages) }
     }
 
     /// Checks that `count` elements from `offset` exist on `rank`.
@@ -111,15 +133,15 @@ impl<T: Element> Window<T> {
         count: usize,
         rank: usize,
     ) -> Result<Remote<'_, Block>> {
-        if rank >= self.group.size() || offset > self.count || count > self.count - offset {
+        if rank >= self.memory.group.size() || offset > self.len() || count > self.len() - offset {
             return Err(self.out_of_bounds(call, offset, count, rank));
         }
-        Ok(Remote { memory: &self.block, rank, offset: offset * size_of::<T>() })
+        Ok(Remote { memory: &self.memory.block, rank, offset: offset * size_of::<T>() })
     }
 
     #[cold]
     fn out_of_bounds(&self, call: &str, offset: usize, count: usize, rank: usize) -> Error {
-        Error::Invalid(match self.group.size() {
+        Error::Invalid(match self.memory.group.size() {
             size if rank >= size => format!("{call}: there is no rank {rank} in a team of {size}"),
             _ => format!("{call}: {count} elements from offset {offset} do not fit in a {self:?}"),
         })
@@ -128,6 +150,6 @@ impl<T: Element> Window<T> {
 
 impl<T: Element> fmt::Debug for Window<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "window of {} x {}", self.count, T::DTYPE)
+        write!(f, "window of {} x {}", self.len(), T::DTYPE)
     }
 }

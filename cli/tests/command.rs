@@ -219,3 +219,9 @@ fn doctor_reports_and_keeps_the_job_id_to_itself() {
     let (status, report, _) = shell("SYMCOLL_THREADS=many $S doctor");
     assert!(status == 1 && report.contains("FAILED: SYMCOLL_THREADS"));
 }
+
+#[test]
+fn check_covers_layouts_of_hosts() {
+    assert!(succeeds("$S check --hosts 1+3").contains("allreduce"));
+    fails("$S check --hosts 2x", 2, "--hosts");
+}

@@ -69,6 +69,48 @@ impl Collective<'_> {
             _ => None,
         }
     }
+
+    /// What it needs of `rank`, if it has `count` elements, or blocks of that many.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn needs(self, count: usize, rank: usize, size: usize) -> Result<Needs> {
+        let (kind, is_root) = (self.kind(), self.root().is_none_or(|root| root == rank));
+        let total = |counts: &[usize]| match counts
+            .iter()
+            .try_fold(0usize, |sum, &count| sum.checked_add(count))
+        {
+            Some(total) if counts.len() == size => Ok(total),
+            Some(_) => Err(Error::invalid(format_args!(
+                "{kind}: a team of {size} needs {size} counts, not {}",
+                counts.len()
+            ))),
+            None => Err(Error::invalid(format_args!("{kind}: the counts overflow"))),
+        };
+        let needs = |count, input, output, inner| Ok(Needs { count, input, output, inner });
+        let (own, all) = (Some(count), is_root.then_some(count.saturating_mul(size)));
+        let inner = if is_root { count.saturating_mul(rank) } else { 0 };
+        match self {
+            Self::Barrier => needs(0, None, None, 0),
+            Self::Allreduce(_) | Self::Scan(_) | Self::Reduce { .. } => {
+                needs(count, own, own.filter(|_| is_root), 0)
+            }
+            Self::Broadcast { .. } => needs(count, own.filter(|_| is_root), own, 0),
+            Self::Alltoall => needs(count, all, all, 0),
+            Self::Alltoallv { send, receive } => {
+                needs(0, Some(total(send)?), Some(total(receive)?), 0)
+            }
+            Self::Allgather | Self::Gather { .. } => needs(count, own, all, inner),
+            Self::ReduceScatter(_) | Self::Scatter { .. } => needs(count, all, own, inner),
+            Self::Allgatherv(counts) => {
+                let whole = total(counts)?;
+                needs(whole, Some(counts[rank]), Some(whole), counts[..rank].iter().sum())
+            }
+            Self::ReduceScatterv(_, counts) => {
+                let whole = total(counts)?;
+                needs(whole, Some(whole), Some(counts[rank]), counts[..rank].iter().sum())
+            }
+        }
+    }
 }
 
 /// The sizes of the caller's buffers, in bytes.
@@ -107,13 +149,15 @@ pub struct Call<'a> {
     pub bytes: usize,
 }
 
-/// What a collective needs of one rank's buffers, in elements. `None` is a buffer that it ignores.
-struct Needs {
+/// What a collective needs of one rank's buffers, in elements.
+pub struct Needs {
     count: usize,
-    input: Option<usize>,
-    output: Option<usize>,
+    /// The input's length, unless it is ignored.
+    pub input: Option<usize>,
+    /// The output's length, unless it is ignored.
+    pub output: Option<usize>,
     /// In place, where the shorter of the two starts within the longer.
-    inner: usize,
+    pub inner: usize,
 }
 
 impl<'a> Call<'a> {
@@ -182,54 +226,30 @@ impl Needs {
                 "{kind}: {whole} elements do not divide evenly among {size} ranks"
             ))),
         };
-        let total = |counts: &[usize]| {
-            let total = counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
-            match total.filter(|total| total.checked_mul(dtype.size()).is_some()) {
-                Some(total) if counts.len() == size => Ok(total),
-                Some(_) => Err(Error::invalid(format_args!(
-                    "{kind}: a team of {size} needs {size} counts, not {}",
-                    counts.len()
-                ))),
-                None => Err(Error::invalid(format_args!("{kind}: the counts overflow"))),
-            }
-        };
-        let needs = |count, input, output, inner| Ok(Self { count, input, output, inner });
-        match collective {
-            Collective::Barrier => needs(0, None, None, 0),
-            Collective::Allreduce(_) | Collective::Scan(_) | Collective::Reduce { .. } => {
-                needs(input, Some(input), is_root.then_some(input), 0)
-            }
-            Collective::Broadcast { .. } => {
-                needs(output, is_root.then_some(output), Some(output), 0)
-            }
-            Collective::Alltoall => needs(block_of(input)?, Some(input), Some(input), 0),
-            Collective::Alltoallv { send, receive } => {
-                if in_place && send != receive {
-                    return Err(Error::invalid(format_args!(
-                        "{kind}: in place, a rank must send and receive the same counts"
-                    )));
-                }
-                needs(0, Some(total(send)?), Some(total(receive)?), 0)
-            }
-            Collective::Allgather | Collective::Gather { .. } => {
-                let block = if in_place && is_root { block_of(output)? } else { input };
-                let whole = is_root.then_some(block.saturating_mul(size));
-                needs(block, Some(block), whole, if is_root { rank * block } else { 0 })
-            }
-            Collective::ReduceScatter(_) | Collective::Scatter { .. } => {
-                let block = if in_place && is_root { block_of(input)? } else { output };
-                let whole = is_root.then_some(block.saturating_mul(size));
-                needs(block, whole, Some(block), if is_root { rank * block } else { 0 })
-            }
-            Collective::Allgatherv(counts) => {
-                let whole = total(counts)?;
-                needs(whole, Some(counts[rank]), Some(whole), counts[..rank].iter().sum())
-            }
-            Collective::ReduceScatterv(_, counts) => {
-                let whole = total(counts)?;
-                needs(whole, Some(whole), Some(counts[rank]), counts[..rank].iter().sum())
-            }
+        if let Collective::Alltoallv { send, receive } = collective
+            && in_place
+            && send != receive
+        {
+            return Err(Error::invalid(format_args!(
+                "{kind}: in place, a rank must send and receive the same counts"
+            )));
         }
+        let count = match collective {
+            Collective::Alltoall => block_of(input)?,
+            Collective::Allgather
+            | Collective::Gather { .. }
+            | Collective::ReduceScatter(_)
+            | Collective::Scatter { .. }
+                if in_place && is_root =>
+            {
+                block_of(input)?
+            }
+            Collective::Broadcast { .. }
+            | Collective::ReduceScatter(_)
+            | Collective::Scatter { .. } => output,
+            _ => input,
+        };
+        collective.needs(count, rank, size)
     }
 
     #[inline(always)]

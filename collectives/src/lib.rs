@@ -28,7 +28,7 @@ pub mod select;
 use symcoll_core::steps::Steps;
 use symcoll_core::{Algorithm, Halted};
 
-pub use call::{Call, Collective, Lengths};
+pub use call::{Call, Collective, Lengths, Needs};
 
 use crate::blocks::{Even, Uneven};
 use crate::select::Plan;

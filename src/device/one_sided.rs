@@ -29,6 +29,17 @@ pub enum Quantifier {
     Some,
 }
 
+impl Quantifier {
+    /// The most words in the result for a set of `count` elements.
+    pub fn result_length(self, count: usize) -> usize {
+        match self {
+            Self::All => 1,
+            Self::Any => 2,
+            Self::Some => count.saturating_add(1),
+        }
+    }
+}
+
 /// What a set's elements are compared with.
 #[derive(Clone, Copy, Debug)]
 pub enum DeviceOperand<'a> {
@@ -169,10 +180,10 @@ impl DeviceTeam {
             DeviceOperand::Scalar(number) => (number, None),
             DeviceOperand::Vector(values) => (0.into(), Some(values)),
         };
-        let (extent, indices) = match quantifier {
-            Quantifier::All => (Extent::All, 0),
-            Quantifier::Any => (Extent::Any, 1),
-            Quantifier::Some => (Extent::Some, elements.count()),
+        let extent = match quantifier {
+            Quantifier::All => Extent::All,
+            Quantifier::Any => Extent::Any,
+            Quantifier::Some => Extent::Some,
         };
         let call = calls::Query {
             elements: self.element(comparable(elements.at(0))?, Some(0), Some(self.rank()))?,
@@ -182,7 +193,11 @@ impl DeviceTeam {
             cmp: cmp as u64,
             operand: scalar.described()?,
             operands: each("values", vector, elements.dtype())?,
-            result: result(Some(query.result), DType::U64, 1 + indices)?,
+            result: result(
+                Some(query.result),
+                DType::U64,
+                quantifier.result_length(elements.count()),
+            )?,
         };
         self.submit(OneSided::Query(call), self.rank().into(), stream)
     }

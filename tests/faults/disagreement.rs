@@ -133,7 +133,12 @@ fn every_rank_learns_of_both_calls() {
         let mut job = Launch::new(3).set("QUARREL", quarrel).start(|| {
             let (world, (call, usual, odd)) =
                 (symcoll::init()?, QUARRELS[variable::<usize>("QUARREL").unwrap()]);
-            let error = call(&world, world.rank() == 1).and_then(|()| world.close()).unwrap_err();
+            // Across hosts, a rank that has no dealings with rank 1 may be done before anyone knows.
+            let is_bystander = world.rank() == 2 && world.hosts()[2] > 0;
+            let error = match call(&world, world.rank() == 1).and_then(|()| world.close()) {
+                Ok(()) if is_bystander => return Ok(()),
+                outcome => outcome.unwrap_err(),
+            };
             let Some(Cause::Mismatch { ranks, calls }) = error.cause() else { panic!("{error}") };
             let of_rank_1 = ranks.iter().position(|&rank| rank == 1).unwrap();
             assert!(

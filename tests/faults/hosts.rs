@@ -246,3 +246,65 @@ fn a_job_on_one_host_never_loads_libfabric() {
         job.succeeds_without(&[]);
     }
 }
+
+/// Each launcher's variables, as it sets them on two hosts that share a home folder.
+#[test]
+fn as_root_every_launcher_s_ranks_find_each_other() {
+    let home = std::env::temp_dir().join(symcoll::JobId::random().unwrap().as_str());
+    for variables in [
+        "RANK=$R WORLD_SIZE=3 LOCAL_WORLD_SIZE=$L MASTER_ADDR=10.7.0.1 MASTER_PORT=29500",
+        "OMPI_COMM_WORLD_RANK=$R OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_SIZE=$L PMIX_NAMESPACE=job@1",
+        "PMI_RANK=$R PMI_SIZE=3 MPI_LOCALNRANKS=$L SYMCOLL_RENDEZVOUS=10.7.0.1:7000",
+        "PMI_RANK=$R PMI_SIZE=3 SLURM_PROCID=$R SLURM_STEP_NUM_TASKS=3 SLURM_STEP_TASKS_PER_NODE=2,1 SLURM_JOB_ID=5 SLURM_STEP_NODELIST=10.7.0.[1-2]",
+    ] {
+        let script = format!(
+            "R=$SYMCOLL_RANK; L=$((R < 2 ? 2 : 1)); set -f
+             unset SYMCOLL_RANK SYMCOLL_SIZE SYMCOLL_JOB SYMCOLL_RENDEZVOUS
+             exec env {variables} \"$0\" \"$@\""
+        );
+        let wrapper = vec!["sh".into(), "-c".into(), script];
+        let launch = Launch { wrapper, ..Launch::on_hosts(&[0, 0, 1]) }.set("HOME", home.display());
+        let mut job = launch.start(|| {
+            let world = symcoll::init()?;
+            assert_eq!(world.hosts(), [0, 0, 1]);
+            world.barrier().and_then(|()| world.close())
+        });
+        job.succeeds_without(&[]);
+    }
+    assert_eq!(
+        std::fs::read_dir(home.join(".symcoll")).unwrap().count(),
+        1,
+        "only the secret stays"
+    );
+    std::fs::remove_dir_all(home).unwrap();
+}
+
+#[test]
+fn a_closed_rank_may_vanish_and_its_message_still_arrives() {
+    let mut job = Launch::on_fabric(2).start(|| {
+        let (world, mut message) = (symcoll::init()?, [7u8]);
+        if world.rank() == 1 {
+            world.send(&[9u8], 0, 0).and_then(|()| world.close())?;
+            die();
+        }
+        world.recv(&mut message, 1, 0).map(|_| assert_eq!(message, [9]))
+    });
+    job.succeeds_without(&[1]);
+}
+
+#[test]
+fn signals_to_a_stopped_rank_do_not_pile_up() {
+    let mut job = Launch::on_fabric(2).start(|| {
+        let world = symcoll::init()?;
+        let signals = world.signals(1)?;
+        if world.rank() == 1 {
+            nix::sys::signal::raise(SIGSTOP).unwrap();
+        }
+        world.set_timeout(Duration::from_millis(300));
+        let sent =
+            (0..2_000_000).try_for_each(|_| world.signal_op(signals.at(0), Signal::Add(1), 1));
+        fails(sent, &["gave up"]);
+        Ok(())
+    });
+    job.succeeds_without(&[1]);
+}

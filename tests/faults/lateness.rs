@@ -53,7 +53,9 @@ fn a_stop_of_three_seconds_is_no_error_and_waiters_sleep() {
     pause(3000);
     job.signal(2, SIGCONT);
     job.succeeds_without(&[]);
-    for (rank, call, awaited) in [(0, "wait_until", "any rank"), (1, "barrier #3", "ranks 0, 2")] {
+    // Across hosts, a window takes one more call to make.
+    let barrier = format!("barrier #{}", 3 + variable::<String>("SYMCOLL_TRANSPORT").iter().len());
+    for (rank, call, awaited) in [(0, "wait_until", "any rank"), (1, &*barrier, "ranks 0, 2")] {
         let log = job.log(rank);
         let start = format!("symcoll rank {rank}: {call} on team \"world\" has waited 1.");
         assert!(

@@ -127,7 +127,7 @@ pub trait Abroad: Send + Sync {
     fn call(&self) -> u64;
 
     /// Asks every member, on any host, to say when it has begun that collective.
-    fn call_roll(&self);
+    fn call_roll(&self, group: &Group);
 
     /// The members that have yet to say so.
     fn latecomers(&self) -> Vec<usize>;

@@ -33,7 +33,9 @@ pub use engine::Engine;
 pub use executor::Executor;
 pub use group::{Group, Site};
 pub use job::{Bell, Job};
-pub use memory::{Block, Exclusive, Reservation, Unforked, Workbench, fork_generation};
+pub use memory::{
+    Block, Exclusive, Overlay, Reservation, Unforked, Workbench, fork_generation, watch_forks,
+};
 pub use pipes::SharedPipes;
 pub use symcoll_kernels::{Kernel, Processor};
 pub use vigil::Vigil;

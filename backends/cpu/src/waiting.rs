@@ -82,7 +82,7 @@ impl Group {
             (NAP, self.abroad().filter(|_| watch.site().sequence.is_some()));
         loop {
             let is_slow = clock.waited >= settings.warn_after.min(self.timeout()) / 2;
-            roll.take_if(|_| is_slow).into_iter().for_each(Abroad::call_roll);
+            roll.take_if(|_| is_slow).into_iter().for_each(|abroad| abroad.call_roll(self));
             let mut obstacle = watch.obstacle();
             if clock.waited >= next_review {
                 next_review = clock.waited + NAP;
@@ -163,7 +163,7 @@ impl Group {
         self.wait_abroad(&Afar { group: self, site, rank, obstacle }, look)
     }
 
-    /// Looking at the network is a system call, so there is nothing to gain from spinning.
+    /// Looking at the network is a system call, so it spins fewer times.
     #[inline(never)]
     fn wait_abroad<R>(
         &self,
@@ -171,12 +171,14 @@ impl Group {
         mut look: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
         let mut found = look();
-        if found.is_none() {
-            self.linger(watch, &mut || {
-                self.progress();
-                found = look();
-                found.is_some()
-            })?;
+        let is_missing = found.is_none();
+        let mut is_found = || {
+            self.progress();
+            found = look();
+            found.is_some()
+        };
+        if is_missing && !(0..self.job.manners.spins / 4).any(|_| is_found()) {
+            self.linger(watch, &mut is_found)?;
         }
         found.ok_or(Halted)
     }

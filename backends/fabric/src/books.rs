@@ -7,21 +7,14 @@ use symcoll_core::pieces::{MAX_MESSAGE, MESSAGES_AHEAD};
 use symcoll_core::{Failure, Signature};
 use symcoll_cpu::{Group, Survivors};
 
-use crate::frame::{Claim, Frame, Kind, Lane, News};
+use crate::frame::{Claim, Frame, Kind, LEAST_WEIGHT, Lane, News, weight};
 use crate::wire::Wire;
 
 /// Bytes that a lane holds. Room is given back half at a time, so half is always to be had.
 pub const CAPACITY: usize = 2 * MESSAGES_AHEAD * MAX_MESSAGE;
 
-/// What the shortest frame counts as. This bounds how many calls a sender runs ahead.
-const LEAST_WEIGHT: usize = 4 << 10;
-
 /// The calls whose signatures are remembered: more than a sender can be ahead.
 const HISTORY: usize = 2 * CAPACITY / LEAST_WEIGHT;
-
-pub fn weight(bytes: usize) -> usize {
-    bytes.max(LEAST_WEIGHT)
-}
 
 /// Why a team must fail.
 pub enum Alert {
@@ -70,9 +63,10 @@ pub struct Book {
     history: VecDeque<Signature>,
     /// Claims of collectives that this rank has yet to begin: from whom, and whether it wants to hear.
     early: BTreeMap<u64, Vec<(usize, Signature, bool)>>,
-    /// The peers that have puts with no answer after them, and a count that tells later puts from those.
+    /// By rank in the team, those that have writes with no answer after them, and a count that tells
+    /// later writes from those.
     pub written: BTreeMap<usize, u64>,
-    pub puts: u64,
+    puts: u64,
     /// The peers that the latest collective has sent to.
     pub addressees: Vec<usize>,
     pub shrunk: Option<(u64, Survivors)>,
@@ -81,6 +75,11 @@ pub struct Book {
 impl Book {
     pub fn peer(&mut self, rank: usize) -> &mut Peer {
         self.peers.entry(rank).or_default()
+    }
+
+    pub fn note_write(&mut self, member: usize) {
+        self.puts += 1;
+        self.written.insert(member, self.puts);
     }
 
     pub fn claim(&self) -> Claim {

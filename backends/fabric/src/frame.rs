@@ -9,6 +9,13 @@ use symcoll_cpu::{Address, Change};
 pub const HEADER: usize = 64;
 pub const MAX_FRAME: usize = HEADER + MAX_MESSAGE;
 
+/// What the shortest frame counts as. This bounds how many frames, and calls, a sender runs ahead.
+pub const LEAST_WEIGHT: usize = 4 << 10;
+
+pub fn weight(bytes: usize) -> usize {
+    bytes.max(LEAST_WEIGHT)
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Header {
     /// The sender's rank in the world.

@@ -1,7 +1,7 @@
 //! A TCP connection to each rank on another host, which that host's kernel answers for.
 //!
 //! It closes when the rank dies, stays up while the rank is merely stopped, and times out when the
-//! host or the link is down. It carries only two words: that the rank means to end, and that it has.
+//! host or the link is down. It carries only the words below, about how the rank ends.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -18,11 +18,14 @@ use symcoll_cpu::{Standing, Unforked};
 pub const CLOSED: u8 = 1;
 /// All its frames have come, and it will send no more but replies.
 pub const ENDED: u8 = 2;
-/// It will not reply either.
-const GONE: u8 = 4;
-const CUT_OFF: u8 = 8;
+/// It has given up on delivering its last frames.
+pub const GAVE_UP: u8 = 4;
+
+/// It will not even reply.
+const GONE: u8 = 8;
+const CUT_OFF: u8 = 16;
 /// A frame to it has been lost.
-const SUSPECT: u8 = 16;
+const SUSPECT: u8 = 32;
 
 /// How long a dead rank's last frames get to arrive.
 const GRACE: Duration = Duration::from_millis(20);
@@ -77,6 +80,10 @@ impl Lifelines {
         self.fates[peer].load(SeqCst) & GONE != 0
     }
 
+    pub fn has_given_up(&self, peer: usize) -> bool {
+        self.fates[peer].load(SeqCst) & GAVE_UP != 0
+    }
+
     /// How `peer` stands, whatever the team.
     pub fn standing(&self, peer: usize) -> Standing {
         let has = |fate| self.fates[peer].load(SeqCst) & fate != 0;
@@ -118,7 +125,7 @@ impl Lifelines {
                     None | Some(Err(ErrorKind::WouldBlock | ErrorKind::Interrupted)) => {
                         return true;
                     }
-                    Some(Ok(1)) => word[0] & (CLOSED | ENDED),
+                    Some(Ok(1)) => word[0] & (CLOSED | ENDED | GAVE_UP),
                     Some(Ok(_) | Err(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)) => {
                         due[*peer] = Some((now + GRACE, ENDED | GONE));
                         return false;

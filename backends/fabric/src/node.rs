@@ -194,7 +194,7 @@ impl State {
                     News::Flags { flags, .. } if flags & Member::CLOSED != 0 => {
                         self.windows.release(|_, team, holder| (team, holder) == (id, source))
                     }
-                    News::Failed => self.windows.release(|_, team, _| team == id),
+                    News::Failed => self.windows.fail(id),
                     _ => {}
                 }
                 if !self.retired.contains(&id) {

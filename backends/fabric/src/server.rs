@@ -13,7 +13,7 @@ use symcoll_core::{Error, Result, lock};
 use symcoll_cpu::{Abroad, Bell, Network};
 
 use crate::frame::Request;
-use crate::lifelines::{CLOSED, ENDED};
+use crate::lifelines::{CLOSED, ENDED, GAVE_UP};
 use crate::node::Node;
 use crate::team::Team;
 
@@ -116,9 +116,10 @@ impl Server {
             });
             untold.is_empty() || is_late()
         });
+        untold.iter().for_each(|&(peer, _)| node.lifelines.say(peer, GAVE_UP));
         // On one host, a window outlives its owner until every member has dropped it. So it does here.
         self.serve_until(|| {
-            !is_orderly || node.with(|state| state.windows.0.is_empty()) || is_late()
+            !is_orderly || !node.with(|state| state.windows.are_needed()) || is_late()
         });
         node.lifelines.is_dismissed.store(true, SeqCst);
     }

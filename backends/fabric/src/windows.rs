@@ -18,6 +18,8 @@ pub struct Exposed {
     pub seat: usize,
     /// The members on other hosts that have yet to drop it, by world rank.
     pub holders: Vec<usize>,
+    /// Whether its team has failed. A holder may not have heard yet, so it is still served.
+    pub has_failed: bool,
 }
 
 /// By key.
@@ -49,6 +51,15 @@ impl Windows {
             }
             Request::Ping => wire.send(peer, reply, &[]),
         }
+    }
+
+    pub fn fail(&mut self, team: u64) {
+        self.0.values_mut().for_each(|window| window.has_failed |= window.team == team);
+    }
+
+    /// Whether another host may yet need one.
+    pub fn are_needed(&self) -> bool {
+        self.0.values().any(|window| !window.has_failed)
     }
 
     /// Forgets each holder for which `has_let_go`, given its window's key and team.

@@ -1,8 +1,9 @@
 //! An ordered stream of frames to and from every rank. Nothing here waits.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
 
-use crate::frame::{Frame, HEADER, Header, Kind, MAX_FRAME};
+use crate::frame::{Frame, HEADER, Header, Kind, MAX_FRAME, weight};
 use crate::libfabric::{Endpoint, Event};
 
 /// Buffers that are kept posted. A provider holds further messages back, or copies them aside.
@@ -28,7 +29,7 @@ struct Link {
     early: BTreeMap<u32, Arrival>,
     /// Frames that the provider had no room for.
     outbox: VecDeque<Frame>,
-    /// Bytes that are in the outbox, or with the provider.
+    /// The weight of the frames that are in the outbox, or with the provider.
     unsent: usize,
     is_used: bool,
     is_severed: bool,
@@ -41,19 +42,38 @@ pub struct Wire {
     links: Vec<Link>,
     /// The peers whose outboxes hold frames.
     backlog: BTreeSet<usize>,
+    /// The peers from which a frame is missing although later ones have come, and since when.
+    gaps: BTreeMap<usize, Instant>,
+    link_timeout: Duration,
     posted: usize,
     spare: Vec<Frame>,
     events: Vec<Event>,
-    /// The peers to which a frame has been lost.
+    /// The peers to or from which a frame has been lost.
     pub broken: Vec<usize>,
 }
 
 impl Wire {
     /// `tags` has each rank's.
-    pub fn new(endpoint: Endpoint, rank: usize, tags: impl Iterator<Item = u64>) -> Self {
+    pub fn new(
+        endpoint: Endpoint,
+        rank: usize,
+        tags: impl Iterator<Item = u64>,
+        link_timeout: Duration,
+    ) -> Self {
         let links = tags.map(|tag| Link { tag, ..Link::default() }).collect();
-        let (backlog, spare, events, broken) = Default::default();
-        let mut wire = Self { endpoint, rank, links, backlog, posted: 0, spare, events, broken };
+        let (backlog, gaps, spare, events, broken) = Default::default();
+        let mut wire = Self {
+            endpoint,
+            rank,
+            links,
+            backlog,
+            gaps,
+            link_timeout,
+            posted: 0,
+            spare,
+            events,
+            broken,
+        };
         wire.post();
         wire
     }
@@ -82,7 +102,7 @@ impl Wire {
             postcard::to_slice(&Header { source: self.rank, sequence: link.sent, kind }, header);
         fill(payload);
         (link.sent, link.unsent, link.is_used) =
-            (link.sent.wrapping_add(1), link.unsent + length, true);
+            (link.sent.wrapping_add(1), link.unsent + weight(length), true);
         link.outbox.push_back(frame.filled(length));
         self.dispatch(peer);
         self.take_events(&mut Vec::new());
@@ -95,6 +115,9 @@ impl Wire {
         let has_moved = !self.events.is_empty();
         self.take_events(arrivals);
         self.post();
+        let is_lost =
+            |_: &usize, since: &mut Instant| !has_moved && since.elapsed() > self.link_timeout;
+        self.broken.extend(self.gaps.extract_if(.., is_lost).map(|gap| gap.0));
         has_moved
     }
 
@@ -105,7 +128,7 @@ impl Wire {
         }
     }
 
-    /// Bytes for `peer` that have yet to leave.
+    /// The weight of the frames for `peer` that have yet to leave.
     pub fn unsent(&self, peer: usize) -> usize {
         if self.links[peer].is_severed { 0 } else { self.links[peer].unsent }
     }
@@ -142,7 +165,7 @@ impl Wire {
         for event in events.drain(..) {
             match event {
                 Event::Sent { peer, frame, is_lost } => {
-                    self.links[peer].unsent -= frame.bytes().len();
+                    self.links[peer].unsent -= weight(frame.bytes().len());
                     self.broken.extend(is_lost.then_some(peer));
                     self.recycle(frame);
                 }
@@ -172,6 +195,10 @@ impl Wire {
             arrivals.push(arrival);
             link.received = link.received.wrapping_add(1);
             next = link.early.remove(&link.received);
+            self.gaps.remove(&source);
+        }
+        if !link.early.is_empty() {
+            self.gaps.entry(source).or_insert_with(Instant::now);
         }
     }
 

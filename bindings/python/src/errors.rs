@@ -42,9 +42,14 @@ pub fn raise(error: Error) -> PyErr {
     let (class, ranks) = match (&error, error.cause()) {
         (Error::Invalid(_) | Error::Setting(_), _) => return PyValueError::new_err(message),
         (Error::Exhausted(_), _) => return PyMemoryError::new_err(message),
-        (_, Some(Cause::Died { rank, .. } | Cause::Unclosed { rank })) => {
-            ("RankDiedError", vec![*rank])
-        }
+        (
+            _,
+            Some(
+                Cause::Died { rank, .. }
+                | Cause::Unclosed { rank }
+                | Cause::Unreachable { rank, .. },
+            ),
+        ) => ("RankDiedError", vec![*rank]),
         (_, Some(Cause::Left { ranks })) => ("RankLeftError", ranks.clone()),
         (_, Some(Cause::Timeout { awaited, .. })) => ("TeamTimeoutError", awaited.clone()),
         (_, Some(Cause::Mismatch { ranks, .. })) => ("MismatchError", ranks.to_vec()),

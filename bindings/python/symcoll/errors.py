@@ -12,7 +12,7 @@ class TeamError(RuntimeError):
 
 
 class RankDiedError(TeamError):
-    """A rank was killed, or exited without closing. The survivors can call `Team.shrink`."""
+    """A rank was killed, cut off, or exited unclosed. The survivors can call `Team.shrink`."""
 
 
 class RankLeftError(TeamError):

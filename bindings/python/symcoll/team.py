@@ -110,7 +110,12 @@ class Team(Collectives[None], OneSided):
 
 
 def init(
-    job: str | None = None, rank: int = 0, size: int = 1, *, rendezvous: str | None = None, timeout: float | None = None
+    job: str | None = None,
+    rank: int = 0,
+    size: int = 1,
+    *,
+    rendezvous: str | None = None,
+    timeout: float | None = None,
 ) -> Team:
     """Meets the other ranks, and returns the team of them all.
 

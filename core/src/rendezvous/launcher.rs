@@ -83,7 +83,11 @@ impl Launcher {
     /// The launcher nearest to this process, if one started it.
     pub fn detect() -> Option<&'static Self> {
         let present = |launcher: &&Self| var(launcher.rank).and(var(launcher.size)).is_some();
-        LAUNCHERS.iter().filter(present).min_by_key(|launcher| launcher.ancestor().depth)
+        // `srun --mpi=pmi2` sets Hydra's variables too, all but this one.
+        let is_slurm = var("SLURM_STEP_NUM_TASKS").is_some() && var("MPI_LOCALNRANKS").is_none();
+        let candidates =
+            LAUNCHERS.iter().filter(|launcher| !(is_slurm && launcher.name == "Hydra"));
+        candidates.filter(present).min_by_key(|launcher| launcher.ancestor().depth)
     }
 
     /// This process's identity: from its launcher, or else as the only rank of a new job.
@@ -129,6 +133,11 @@ impl Launcher {
             Some(local) => local.parse() != Ok(size),
             None => size > 1 && !host.iter().all(is_local),
         };
+        if spans && host.as_deref() == Some("localhost") {
+            return Err(Error::Startup(format!(
+                "the job spans hosts, so rank 0 cannot be at localhost: set {RENDEZVOUS} to its HOST:PORT"
+            )));
+        }
         let is_forced = size > 1 && Settings::from_env()?.transport == Transport::Fabric;
         let host = if spans { host } else { Some("127.0.0.1".into()) };
         Ok((spans || is_forced).then(|| Venue { host, ..Venue::default() }))

@@ -1,10 +1,11 @@
 //! A symmetric allocation: one part on each member of a team.
 
+use std::io;
 use std::sync::Arc;
 
 use symcoll_core::{Error, Result};
 
-use super::{Heap, Region, Reservation};
+use super::{Heap, Mapping, Region, Reservation};
 
 /// One rank's hold on a symmetric allocation. Dropping it never waits.
 pub struct Block {
@@ -81,6 +82,12 @@ impl Block {
     pub(crate) fn region(&self, member: usize) -> Region<'_> {
         // SAFETY: the heap keeps the part mapped, and only `Exclusive` lends references to one.
         unsafe { Region::from_raw(self.parts[member].start, self.bytes) }
+    }
+
+    /// The mapping that holds a seat's part, and where in it the part starts.
+    pub(super) fn mapping(&self, member: usize) -> io::Result<(&Mapping, usize)> {
+        let Part { job_seat, offset, .. } = self.parts[member];
+        self.heap.mapping(job_seat, offset..offset).map(|(mapping, part)| (mapping, part.start))
     }
 
     #[inline(always)]

@@ -227,7 +227,11 @@ impl Heap {
 
     /// The mapping that holds `range`, and the range within it.
     #[inline]
-    fn mapping(&self, rank: usize, range: Range<usize>) -> io::Result<(&Mapping, Range<usize>)> {
+    pub(super) fn mapping(
+        &self,
+        rank: usize,
+        range: Range<usize>,
+    ) -> io::Result<(&Mapping, Range<usize>)> {
         let segment = segment_of(range.start).ok_or(io::ErrorKind::InvalidInput)?;
         let (cell, offsets) = (&self.segments[rank][segment], segment_range(segment));
         let mapping = match cell.get() {

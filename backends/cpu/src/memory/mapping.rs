@@ -12,7 +12,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 use super::{Region, SharedFile, fork};
 
 pub struct Mapping {
-    view: View,
+    pub(super) view: View,
     /// Owns the addresses, and unmaps them.
     _addresses: MmapRaw,
 }
@@ -32,13 +32,41 @@ impl View {
     ///
     /// The addresses must belong to this view's [`Mapping`].
     pub(super) unsafe fn make_private(&self, part: Range<usize>) -> io::Result<()> {
-        let Some(length) = NonZeroUsize::new(part.len()) else { return Ok(()) };
-        let address = NonZeroUsize::new(self.address + part.start);
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
-        let offset = (self.bytes.start + part.start) as i64;
         // SAFETY: only the mapping's own addresses are replaced, and with the same bytes.
-        unsafe { mmap(address, length, access, flags, &*self.file, offset) }?;
+        unsafe {
+            self.map(
+                self.address + part.start,
+                part,
+                MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE,
+            )
+        }
+    }
+
+    /// Maps `part` of the view at `address`.
+    ///
+    /// # Safety
+    ///
+    /// Whatever was there must be the caller's to replace.
+    pub(super) unsafe fn map(
+        &self,
+        address: usize,
+        part: Range<usize>,
+        flags: MapFlags,
+    ) -> io::Result<()> {
+        let Some(length) = NonZeroUsize::new(part.len()) else { return Ok(()) };
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let offset = (self.bytes.start + part.start) as i64;
+        // SAFETY: the caller vouches for the addresses.
+        unsafe {
+            mmap(
+                NonZeroUsize::new(address),
+                length,
+                access,
+                flags | MapFlags::MAP_FIXED,
+                &*self.file,
+                offset,
+            )
+        }?;
         Ok(())
     }
 

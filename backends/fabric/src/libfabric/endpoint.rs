@@ -77,18 +77,34 @@ impl Endpoint {
                 open!("fi_domain", |out| ((*(*fabric).ops).domain)(fabric, info, out, none))?;
             // A queue's own descriptor is always readable in 1.17, but that of a wait set is not.
             let mut waiting = fi_wait_attr { wait_obj: FI_WAIT_FD, flags: 0 };
-            let wait_set: *mut fid_wait = open!(
-                "fi_wait_open",
-                |out| ((*(*fabric).ops).wait_open)(fabric, &mut waiting, out)
-            )
+            let mut wait_set: *mut fid_wait = open!("fi_wait_open", |out| ((*(*fabric).ops)
+                .wait_open)(
+                fabric,
+                &mut waiting,
+                out
+            ))
             .unwrap_or_default();
-            let wait_obj = if wait_set.is_null() { FI_WAIT_NONE } else { FI_WAIT_SET };
-            let mut completions =
-                fi_cq_attr { format: FI_CQ_FORMAT_MSG, wait_obj, wait_set, ..std::mem::zeroed() };
             let mut peers = fi_av_attr { r#type: FI_AV_TABLE, count: size, ..std::mem::zeroed() };
             let calls = &*(*domain).ops;
-            let queue: *mut fid_cq =
-                open!("fi_cq_open", |out| (calls.cq_open)(domain, &mut completions, out, none))?;
+            // EFA opens a set, and then refuses a queue on it.
+            let queue: *mut fid_cq = loop {
+                let wait_obj = if wait_set.is_null() { FI_WAIT_NONE } else { FI_WAIT_SET };
+                let mut completions = fi_cq_attr {
+                    format: FI_CQ_FORMAT_MSG,
+                    wait_obj,
+                    wait_set,
+                    ..std::mem::zeroed()
+                };
+                match open!("fi_cq_open", |out| (calls.cq_open)(
+                    domain,
+                    &mut completions,
+                    out,
+                    none
+                )) {
+                    Err(_) if !wait_set.is_null() => wait_set = null_mut(),
+                    opened => break opened?,
+                }
+            };
             let table: *mut fid_av =
                 open!("fi_av_open", |out| (calls.av_open)(domain, &mut peers, out, none))?;
             let endpoint: *mut fid_ep =
@@ -168,27 +184,23 @@ impl Endpoint {
         events: &mut Vec<Event>,
     ) -> Result<(), Frame> {
         let (bytes, address, context) = (frame.bytes(), self.addresses[peer], self.next_context());
-        let is_copied = bytes.len() <= self.provider.inject_size();
-        // SAFETY: the bytes are copied now, or stay where they are until their completion is read.
+        // Injecting would spare a completion, but the TCP providers queue injected frames without bound.
+        // SAFETY: the bytes stay where they are until their completion is read.
         let status = unsafe {
-            let calls = &*(*self.endpoint).tagged;
-            match is_copied {
-                true => (calls.inject)(self.endpoint, bytes.as_ptr(), bytes.len(), address, tag),
-                false => (calls.send)(
-                    self.endpoint,
-                    bytes.as_ptr(),
-                    bytes.len(),
-                    null_mut(),
-                    address,
-                    tag,
-                    context,
-                ),
-            }
+            ((*(*self.endpoint).tagged).send)(
+                self.endpoint,
+                bytes.as_ptr(),
+                bytes.len(),
+                null_mut(),
+                address,
+                tag,
+                context,
+            )
         };
         match -status {
             FI_EAGAIN => return Err(frame),
-            0 if !is_copied => self.lend(Loan { frame, peer: Some(peer) }),
-            _ => events.push(Event::Sent { peer, frame, is_lost: status != 0 }),
+            0 => self.lend(Loan { frame, peer: Some(peer) }),
+            _ => events.push(Event::Sent { peer, frame, is_lost: true }),
         }
         Ok(())
     }

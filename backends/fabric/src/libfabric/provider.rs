@@ -20,7 +20,8 @@ pub struct Provider {
 }
 
 impl Provider {
-    /// The best for the interface with `address`, or else one that has no IP address, such as EFA.
+    /// The best for the interface with `address`, or else one that has no IP address, such as EFA
+    /// when `FI_PROVIDER` asks for it.
     pub fn choose(library: &'static Library, address: IpAddr) -> Result<Self> {
         let node = CString::new(address.to_string()).unwrap_or_default();
         let is_addressless = |provider: &Self| ["efa", "cxi"].contains(&provider.name().as_str());
@@ -71,12 +72,6 @@ impl Provider {
     pub fn protocol(&self) -> u32 {
         // SAFETY: as above.
         unsafe { (*(*self.info).ep_attr).protocol }
-    }
-
-    /// The longest message that it copies at once.
-    pub fn inject_size(&self) -> usize {
-        // SAFETY: as above.
-        unsafe { (*(*self.info).tx_attr).inject_size }
     }
 }
 

@@ -58,15 +58,12 @@ impl<'a> Gathering<'a> {
         let mut gathering =
             Self { identity, patience, links: Vec::new(), address, session: JobId::random()? };
         let own = gathering.session.digest("nonce");
-        let candidates = venue
-            .host
-            .as_ref()
-            .map(|host| address::candidates(identity, venue, host, settings))
-            .transpose()?;
+        let candidates =
+            || venue.host.as_ref().map(|host| address::candidates(identity, venue, host, settings));
         let nonce = if identity.rank() == 0 {
             let anywhere = || Ok(vec![(address::outward(settings)?, 0).into()]);
             let admitted =
-                gathering.admit(&candidates.map_or_else(anywhere, Ok)?, venue.host.is_none(), own);
+                gathering.admit(&candidates().unwrap_or_else(anywhere)?, venue.host.is_none(), own);
             admitted.inspect_err(|error| gathering.tell_all(&Err::<(), _>(error))).map(|()| own)?
         } else {
             gathering.call(candidates, venue.port.is_some(), own)?
@@ -154,7 +151,7 @@ impl<'a> Gathering<'a> {
     /// Returns rank 0's nonce. Other jobs may be at the candidates, unless `is_exact`.
     fn call(
         &mut self,
-        candidates: Option<Vec<SocketAddr>>,
+        candidates: impl Fn() -> Option<Result<Vec<SocketAddr>>>,
         is_exact: bool,
         nonce: u128,
     ) -> Result<u128> {
@@ -170,21 +167,21 @@ impl<'a> Gathering<'a> {
                 .then_some((socket, greeting.nonce))
         };
         let (mut socket, theirs) = loop {
+            // Rank 0's name may not exist until its host has started.
             let addresses =
-                candidates.clone().unwrap_or_else(|| Vec::from_iter(Notice::read(identity)));
-            if let Some(found) = addresses.iter().find_map(greeted) {
+                candidates().unwrap_or_else(|| Ok(Vec::from_iter(Notice::read(identity))));
+            if let Some(found) = addresses.iter().flatten().find_map(greeted) {
                 break found;
             }
             self.patience.check_unlinked(&[0]).map_err(|error| {
-                match (error, addresses.first()) {
-                    (Error::Startup(cause), Some(address)) => {
-                        Error::Startup(format!("{cause}; it looked at {address}"))
-                    }
-                    (Error::Startup(cause), None) => Error::Startup(format!(
+                let Error::Startup(cause) = error else { return error };
+                Error::Startup(match addresses.as_deref() {
+                    Ok([address, ..]) => format!("{cause}; it looked at {address}"),
+                    Ok([]) => format!(
                         "{cause}; if the hosts share no home folder, set SYMCOLL_RENDEZVOUS"
-                    )),
-                    (error, _) => error,
-                }
+                    ),
+                    Err(unknown) => format!("{cause}; {unknown}"),
+                })
             })?;
             self.patience.pause();
         };

@@ -141,6 +141,7 @@ fn connect(
         endpoint,
         rank,
         (0..size).map(|peer| session.digest(("tag", peer)) as u64 >> (u64::BITS - TAG_BITS)),
+        settings.link_timeout,
     );
     let node = Node::new(
         rank,

@@ -7,8 +7,8 @@ use symcoll_core::Halted;
 use symcoll_cpu::{Group, Member, Site};
 
 use super::Team;
-use crate::books::{Book, CAPACITY, weight};
-use crate::frame::{Claim, Lane, News};
+use crate::books::{Book, CAPACITY};
+use crate::frame::{Claim, Lane, News, weight};
 use crate::wire::Wire;
 
 impl Team {

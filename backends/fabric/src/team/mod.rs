@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use symcoll_core::{Failure, Halted, Result, Signature};
-use symcoll_cpu::{Abroad, Address, Block, Change, Group, Standing, Survivors};
+use symcoll_cpu::{Abroad, Address, Block, Change, Group, Member, Standing, Survivors};
 
 use crate::books::Book;
 use crate::frame::{Kind, News};
@@ -85,7 +85,7 @@ impl Abroad for Team {
             self.abroad
                 .iter()
                 .for_each(|&peer| state.wire.send(peer, self.kind(News::Failed), &bytes));
-            state.windows.release(|_, team, _| team == self.id);
+            state.windows.fail(self.id);
         });
     }
 
@@ -127,7 +127,7 @@ impl Abroad for Team {
     }
 
     fn flush_pipe(&self, rank: usize) {
-        self.send_pipe(self.world_ranks[rank]);
+        self.send_pipe(rank);
     }
 
     fn read_pipe(&self, rank: usize, bytes: &mut [u8]) -> usize {
@@ -142,11 +142,14 @@ impl Abroad for Team {
         self.with(|book, _| book.call)
     }
 
-    fn call_roll(&self) {
-        let others = self.world_ranks.iter().filter(|&&member| member != self.node.rank);
-        self.with(|book, wire| {
-            others.for_each(|&member| wire.send(member, self.kind(News::Asks(book.claim())), &[]))
-        });
+    fn call_roll(&self, group: &Group) {
+        let is_there =
+            |&rank: &usize| rank != group.rank() && group.absence(rank, Member::LEFT).is_none();
+        for rank in (0..group.size()).filter(is_there) {
+            self.with(|book, wire| {
+                wire.send(self.world_ranks[rank], self.kind(News::Asks(book.claim())), &[])
+            });
+        }
     }
 
     fn latecomers(&self) -> Vec<usize> {

@@ -58,10 +58,16 @@ impl Team {
                 .copied()
                 .filter(|&peer| !self.node.lifelines.standing(peer).has_ended)
                 .collect();
-            state
-                .windows
-                .0
-                .insert(key, Exposed { team: self.id, block: Arc::clone(block), seat, holders })
+            state.windows.0.insert(
+                key,
+                Exposed {
+                    team: self.id,
+                    block: Arc::clone(block),
+                    seat,
+                    holders,
+                    has_failed: false,
+                },
+            )
         });
         Hold { node: Arc::clone(&self.node), key, abroad: Arc::clone(&self.abroad) }
     }
@@ -85,8 +91,7 @@ impl Team {
                 self.with(|book, wire| {
                     (wire.unsent(peer) < CAPACITY).then(|| {
                         wire.send(peer, kind, &source[start..end]);
-                        book.puts += 1;
-                        book.written.insert(rank, book.puts);
+                        book.note_write(rank);
                     })
                 })
             })?;

@@ -4,8 +4,8 @@ use symcoll_core::pieces::MAX_MESSAGE;
 use symcoll_core::steps::LINE;
 
 use super::Team;
-use crate::books::{CAPACITY, weight};
-use crate::frame::{Lane, News};
+use crate::books::CAPACITY;
+use crate::frame::{Lane, News, weight};
 
 impl Team {
     /// Writes gather until a flush, so that a header and a short message share a frame.
@@ -21,13 +21,16 @@ impl Team {
         })
     }
 
-    pub(super) fn send_pipe(&self, rank: usize) {
+    /// It counts as a write to the team's `member`, so that closing waits until it has arrived.
+    pub(super) fn send_pipe(&self, member: usize) {
+        let rank = self.world_ranks[member];
         self.with(|book, wire| {
             let peer = book.peer(rank);
             if !peer.unflushed.is_empty() {
                 peer.flows[Lane::Pipe as usize].outstanding += weight(peer.unflushed.len());
                 wire.send(rank, self.kind(News::Pipe), &peer.unflushed);
                 peer.unflushed.clear();
+                book.note_write(member);
             }
         });
     }

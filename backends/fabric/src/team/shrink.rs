@@ -11,7 +11,7 @@ use symcoll_core::{Cause, Error, Failure, Result};
 use symcoll_cpu::{Group, Member, Survivors};
 
 use super::Team;
-use crate::frame::News;
+use crate::frame::{News, Request};
 
 impl Team {
     pub(super) fn agree_on_survivors(
@@ -32,6 +32,10 @@ impl Team {
             {
                 (chair, since) = (chair + 1, Instant::now());
                 continue;
+            }
+            // A decision may have been among the frames that this rank was away for.
+            if self.abroad.iter().any(|&peer| self.node.lifelines.has_given_up(peer)) {
+                return Ok((0, Survivors::new()));
             }
             if chair == me {
                 let answer = |rank| {
@@ -87,7 +91,7 @@ impl Team {
     /// Waits, but not for long, until `rank` has this rank's frames.
     fn deliver(&self, group: &Group, rank: usize) {
         let (ticket, started) = (
-            self.node.with(|state| state.ask(self.world_ranks[rank], crate::frame::Request::Ping)),
+            self.node.with(|state| state.ask(self.world_ranks[rank], Request::Ping)),
             Instant::now(),
         );
         while self.node.with(|state| state.reply(ticket)).is_none()

@@ -1,0 +1,147 @@
+//! C's enumerations. Any `int` may come in one's place, so each is checked as it is converted.
+
+#![expect(dead_code, reason = "only C names the variants")]
+
+use std::ffi::c_int;
+
+use symcoll::device::Quantifier;
+use symcoll::{Cmp, DType, Error, Op, Result, Signal, Update};
+
+/// The type of an element. Floats narrower than 32 bits are reduced as `float`, and rounded once.
+#[repr(C)]
+pub enum symcoll_type {
+    SYMCOLL_I8,
+    SYMCOLL_U8,
+    SYMCOLL_I16,
+    SYMCOLL_U16,
+    SYMCOLL_I32,
+    SYMCOLL_U32,
+    SYMCOLL_I64,
+    SYMCOLL_U64,
+    SYMCOLL_F8E4M3,
+    SYMCOLL_F8E5M2,
+    SYMCOLL_F16,
+    SYMCOLL_BF16,
+    SYMCOLL_F32,
+    SYMCOLL_F64,
+}
+
+/// How a reduction combines elements. The last three need integers.
+#[repr(C)]
+pub enum symcoll_op {
+    SYMCOLL_SUM,
+    SYMCOLL_PROD,
+    SYMCOLL_MIN,
+    SYMCOLL_MAX,
+    SYMCOLL_AVG,
+    SYMCOLL_AND,
+    SYMCOLL_OR,
+    SYMCOLL_XOR,
+}
+
+/// An atomic operation. A signal takes the first two.
+#[repr(C)]
+pub enum symcoll_update {
+    SYMCOLL_UPDATE_SET,
+    SYMCOLL_UPDATE_ADD,
+    SYMCOLL_UPDATE_LOAD,
+    SYMCOLL_UPDATE_COMPARE_SET,
+    SYMCOLL_UPDATE_MIN,
+    SYMCOLL_UPDATE_MAX,
+    SYMCOLL_UPDATE_AND,
+    SYMCOLL_UPDATE_OR,
+    SYMCOLL_UPDATE_XOR,
+}
+
+/// How an element, on the left, is compared with a value.
+#[repr(C)]
+pub enum symcoll_cmp {
+    SYMCOLL_EQ,
+    SYMCOLL_NE,
+    SYMCOLL_GT,
+    SYMCOLL_GE,
+    SYMCOLL_LT,
+    SYMCOLL_LE,
+}
+
+/// How many elements a query is about, and so what its result holds.
+#[repr(C)]
+pub enum symcoll_quantifier {
+    /// 1 if every one compares true, and otherwise 0.
+    SYMCOLL_ALL,
+    /// 0 or 1, and then the index of one that does. The choice is fair.
+    SYMCOLL_ANY,
+    /// How many do, and then their indices.
+    SYMCOLL_SOME,
+}
+
+/// A `symcoll_type`.
+pub type symcoll_type_t = c_int;
+/// A `symcoll_op`.
+pub type symcoll_op_t = c_int;
+/// A `symcoll_update`.
+pub type symcoll_update_t = c_int;
+/// A `symcoll_cmp`.
+pub type symcoll_cmp_t = c_int;
+/// A `symcoll_quantifier`.
+pub type symcoll_quantifier_t = c_int;
+
+#[inline(always)]
+pub fn choose<T>(what: &str, code: c_int, find: impl FnOnce(usize) -> Option<T>) -> Result<T> {
+    let found = usize::try_from(code).ok().and_then(find);
+    found.ok_or_else(|| Error::invalid(format_args!("there is no {what} {code}")))
+}
+
+#[inline(always)]
+pub fn rank(code: c_int) -> Result<usize> {
+    choose("rank", code, Some)
+}
+
+#[inline(always)]
+pub fn dtype(code: symcoll_type_t) -> Result<DType> {
+    choose("type", code, |index| DType::from_repr(index.try_into().ok()?))
+}
+
+#[inline(always)]
+pub fn op(code: symcoll_op_t) -> Result<Op> {
+    use Op::*;
+    choose("operator", code, |index| [Sum, Prod, Min, Max, Avg, And, Or, Xor].get(index).copied())
+}
+
+#[inline(always)]
+pub fn cmp(code: symcoll_cmp_t) -> Result<Cmp> {
+    choose("comparison", code, Cmp::from_repr)
+}
+
+#[inline(always)]
+pub fn quantifier(code: symcoll_quantifier_t) -> Result<Quantifier> {
+    use Quantifier as Q;
+    choose("quantifier", code, |index| [Q::All, Q::Any, Q::Some].get(index).copied())
+}
+
+#[inline(always)]
+pub fn signal<T: Copy>(code: symcoll_update_t, value: T) -> Result<Signal<T>> {
+    choose("signal operation", code, |index| {
+        [Signal::Set(value), Signal::Add(value)].get(index).copied()
+    })
+}
+
+/// Only the operands that it has are read.
+#[inline(always)]
+pub fn update<T>(
+    code: symcoll_update_t,
+    value: impl FnOnce() -> Result<T>,
+    expected: impl FnOnce() -> Result<T>,
+) -> Result<Update<T>> {
+    Ok(match choose("atomic operation", code, |index| (index <= 8).then_some(index))? {
+        0 => Update::Exchange(value()?),
+        1 => Update::Add(value()?),
+        2 => Update::Load,
+        3 => Update::CompareExchange { expected: expected()?, new: value()? },
+        4 => Update::Min(value()?),
+        5 => Update::Max(value()?),
+        6 => Update::And(value()?),
+        7 => Update::Or(value()?),
+        _ => Update::Xor(value()?),
+    })
+}

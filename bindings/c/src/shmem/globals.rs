@@ -1,0 +1,90 @@
+//! Makes the executable's global and static variables symmetric, by laying windows over them.
+
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+
+use nix::libc::{self, PF_W, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
+use symcoll::{Op, Overlay, Result, Team};
+
+use super::OWNER;
+use crate::registry::Allocation;
+
+/// Handlers run in a forked child in the order in which they were installed. One of the program's
+/// that came before ours would write to its parent's variables.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn install() {
+        symcoll_cpu::watch_forks();
+    }
+    install
+};
+
+/// Dropping it makes the variables private again.
+pub struct Globals {
+    _overlays: Vec<Overlay>,
+    /// Those that nobody can write, and so are the same on every PE.
+    constants: Vec<Range<usize>>,
+}
+
+impl Globals {
+    pub fn share(world: &Team) -> Result<Self> {
+        let (variables, constants) = segments();
+        let greatest = |own: usize| {
+            let mut value = [own as u64];
+            world.allreduce_in_place(&mut value, Op::Max).map(|()| value[0] as usize)
+        };
+        // PEs may be different programs. Their variables are then of no use to each other.
+        let mut overlays = Vec::new();
+        for index in 0..greatest(variables.len())? {
+            let own = variables.get(index).cloned().unwrap_or_default();
+            let allocation = Allocation::new(world, OWNER, greatest(own.len())?, 1)?;
+            if !own.is_empty() {
+                // SAFETY: the pages are the program's, and it is not to write them during this call.
+                overlays.push(unsafe { allocation.window.overlay(own.clone()) }?);
+                Allocation { start: own.start, bytes: own.len(), ..allocation }.register();
+            }
+        }
+        world.barrier().map(|()| Self { _overlays: overlays, constants })
+    }
+
+    #[cold]
+    pub fn is_constant(&self, address: *const c_void, bytes: usize) -> bool {
+        self.constants
+            .iter()
+            .any(|range| range.contains(&address.addr()) && bytes <= range.end - address.addr())
+    }
+}
+
+/// The executable's writable pages, and the rest of it.
+fn segments() -> (Vec<Range<usize>>, Vec<Range<usize>>) {
+    /// The first object that is listed is the executable.
+    unsafe extern "C" fn first(object: *mut dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
+        // SAFETY: `found` is the place below.
+        unsafe { found.cast::<dl_phdr_info>().write(*object) };
+        1
+    }
+    // SAFETY: the callback fills `program`, whose headers stay mapped for good.
+    let (base, headers, page) = unsafe {
+        let mut program: dl_phdr_info = std::mem::zeroed();
+        libc::dl_iterate_phdr(Some(first), (&raw mut program).cast());
+        let headers = std::slice::from_raw_parts(program.dlpi_phdr, program.dlpi_phnum.into());
+        (program.dlpi_addr, headers, libc::sysconf(libc::_SC_PAGESIZE) as usize)
+    };
+    let having = |kind, flags| {
+        let chosen = headers
+            .iter()
+            .filter(move |header| header.p_type == kind && header.p_flags & PF_W == flags);
+        chosen.map(move |header| {
+            (base + header.p_vaddr) as usize..(base + header.p_vaddr + header.p_memsz) as usize
+        })
+    };
+    // The loader has made the start of the writable part read-only, in whole pages.
+    let relocated =
+        having(PT_GNU_RELRO, 0).chain(having(PT_GNU_RELRO, PF_W)).next().unwrap_or_default();
+    let pages = having(PT_LOAD, PF_W).filter_map(|Range { start, end }| {
+        let start = if relocated.contains(&start) { relocated.end } else { start };
+        (start < end).then(|| start / page * page..end.next_multiple_of(page))
+    });
+    (pages.collect(), having(PT_LOAD, 0).chain([relocated.clone()]).collect())
+}
