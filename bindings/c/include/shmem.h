@@ -43,6 +43,10 @@
 #define SHMEM_CMP_LT SYMCOLL_LT
 #define SHMEM_CMP_LE SYMCOLL_LE
 
+/* No routine here takes a pSync array, but programs still declare them. */
+#define SHMEM_SYNC_SIZE 1
+#define SHMEM_SYNC_VALUE 0L
+
 typedef struct {
     size_t total_ops;
 } shmem_ctx_session_config_t;

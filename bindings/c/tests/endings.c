@@ -1,10 +1,12 @@
 /* The ways in which an OpenSHMEM job of three PEs ends early. */
+#include <math.h>
 #include <shmem.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 static int variable, never;
+long unused_work_array[SHMEM_SYNC_SIZE] = {SHMEM_SYNC_VALUE};
 
 int main(int count, char **words) {
     int on_stack, how = count > 1 ? *words[1] : 0;
@@ -14,7 +16,7 @@ int main(int count, char **words) {
     printf("flushed\n");
     int me = shmem_my_pe();
     shmem_barrier_all();
-    if (how == 'g' && me == 0) shmem_global_exit(atoi(words[2]));
+    if (how == 'g' && me == 0) shmem_global_exit(lround(atof(words[2]))) /* oshcc links libm */;
     if (how == 'g' && me == 1) sleep(1000);
     if (how == 's' && me == 0) shmem_int_p(&on_stack, 1, 1);
     if (how == 'p' && me == 0) shmem_int_atomic_inc(&variable, 3);
