@@ -225,3 +225,23 @@ fn check_covers_layouts_of_hosts() {
     assert!(succeeds("$S check --hosts 1+3").contains("allreduce"));
     fails("$S check --hosts 2x", 2, "--hosts");
 }
+
+#[test]
+fn bench_draws_a_chart_and_shows_progress_on_a_terminal() {
+    let sweep = format!("$S bench --op allreduce,put -b 64 -e 1M {QUICK}");
+    let svg = succeeds(&format!(
+        "f=$(mktemp --suffix ' a.SVG'); {sweep} --plot \"$f\" >/dev/null && cat \"$f\"; rm \"$f\""
+    ));
+    assert!(
+        ["<svg", "Latency", "Bandwidth", "allreduce f32 sum", "put f32", "64K"]
+            .iter()
+            .all(|part| svg.contains(part)),
+        "{svg}"
+    );
+    fails("$S bench --plot /no/such/folder.svg", 1, "--plot /no/such/folder.svg: No such file");
+    fails("$S bench --plot chart.png", 1, "must end in .svg");
+    assert!(
+        succeeds(&format!("TERM=xterm script -qec \"{sweep}\" /dev/null")).contains("/16 cases")
+    );
+    assert_eq!(shell(&sweep).2, "");
+}

@@ -2,8 +2,6 @@
 #ifndef SHMEM_H
 #define SHMEM_H
 
-#include <string.h>
-
 #include "shmem_library.h"
 #include "shmem_types.h"
 
@@ -56,7 +54,7 @@ static inline void shmem_info_get_version(int *major, int *minor) {
     *minor = SHMEM_MINOR_VERSION;
 }
 
-static inline void shmem_info_get_name(char *name) { memcpy(name, SHMEM_VENDOR_STRING, sizeof SHMEM_VENDOR_STRING); }
+static inline void shmem_info_get_name(char *name) { __builtin_memcpy(name, SHMEM_VENDOR_STRING, sizeof SHMEM_VENDOR_STRING); }
 
 static inline void shmem_ctx_pe_quiet(shmem_ctx_t ctx, const int *target_pes, size_t npes) {
     if (target_pes && npes) shmem_ctx_quiet(ctx);

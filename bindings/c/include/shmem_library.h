@@ -108,6 +108,12 @@ void *shmem_ptr(const void *dest, int pe);
 
 int shmem_addr_accessible(const void *addr, int pe);
 
+void shmem_set_lock(long *lock);
+
+int shmem_test_lock(long *lock);
+
+void shmem_clear_lock(long *lock);
+
 void symcoll_shmem_put(shmem_ctx_t ctx,
                        void *dest,
                        const void *source,
@@ -183,12 +189,6 @@ void shmem_quiet(void);
 void shmem_ctx_fence(shmem_ctx_t ctx);
 
 void shmem_ctx_quiet(shmem_ctx_t ctx);
-
-void shmem_set_lock(long *lock);
-
-void shmem_clear_lock(long *lock);
-
-int shmem_test_lock(long *lock);
 
 void shmem_init(void);
 

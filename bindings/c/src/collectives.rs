@@ -8,7 +8,7 @@ use crate::device::on_device;
 use crate::enums::{self, symcoll_op_t, symcoll_type_t};
 use crate::memory::{bytes_in, slice, slice_mut};
 use crate::status::{guard, symcoll_status};
-use crate::team::{Side, symcoll_team};
+use crate::team::{Side, refuse, symcoll_team};
 
 /// A collective's arguments, as C gives them.
 pub struct Arguments {
@@ -74,7 +74,9 @@ impl Arguments {
         collective: impl FnOnce(usize) -> Result<Collective<'a>>,
     ) -> symcoll_status {
         // SAFETY: the caller vouches for them all.
-        guard(|| unsafe { self.run(Side::of(team, stream)?, collective) })
+        guard(|| unsafe {
+            self.run(Side::of(team, stream).map_err(|error| refuse(team, error))?, collective)
+        })
     }
 
     /// The input and the output, or else the one buffer that holds both.
@@ -118,7 +120,7 @@ pub unsafe extern "C" fn symcoll_barrier(
     stream: *mut c_void,
 ) -> symcoll_status {
     // SAFETY: the caller vouches for the stream.
-    guard(|| match unsafe { Side::of(team, stream) }? {
+    guard(|| match unsafe { Side::of(team, stream) }.map_err(|error| refuse(team, error))? {
         Side::Host(team) => team.barrier(),
         Side::Device(team, stream) => team.barrier(&stream),
     })

@@ -11,8 +11,8 @@ use symcoll::{DType, Error, Result};
 
 use crate::enums;
 use crate::memory::{bytes_in, slice_mut};
-use crate::status::{guard, guard_into, required, symcoll_status};
-use crate::team::{Side, host, string, symcoll_team};
+use crate::status::{guard, required, symcoll_status};
+use crate::team::{Side, collective_into, host, string, symcoll_team};
 
 pub struct Devices {
     pub team: DeviceTeam,
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn symcoll_with_devices(
     ordinal: c_int,
     devices: Option<&mut MaybeUninit<Box<symcoll_team>>>,
 ) -> symcoll_status {
-    guard_into(devices, || {
+    collective_into(team, devices, || {
         // SAFETY: the caller vouches for the string.
         let (team, name) = (host(team)?, unsafe { string(backend) });
         let choice = required("backend", name)

@@ -10,7 +10,7 @@ use crate::device::on_device;
 use crate::enums;
 use crate::registry::{self, Allocation, Place};
 use crate::status::{guard, guard_into, required, symcoll_status};
-use crate::team::symcoll_team;
+use crate::team::{collective_into, symcoll_team};
 
 /// The size of an array, if there can be one at `address`.
 #[inline(always)]
@@ -73,7 +73,7 @@ pub extern "C" fn symcoll_malloc(
     bytes: usize,
     memory: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> symcoll_status {
-    guard_into(memory, || match required("team", team)? {
+    collective_into(team, memory, || match required("team", team)? {
         handle @ symcoll_team::Host(team) => {
             Allocation::new(team, std::ptr::from_ref(handle).addr(), bytes, 1)
                 .map(Allocation::register)

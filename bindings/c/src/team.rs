@@ -50,6 +50,29 @@ impl<'a> Side<'a> {
     }
 }
 
+/// Gives a collective that is turned down its place in the order, as [`Team::refuse`] does.
+#[cold]
+pub fn refuse(team: Option<&symcoll_team>, error: Error) -> Error {
+    // SAFETY: null is the default stream.
+    match unsafe { Side::of(team, std::ptr::null_mut()) } {
+        Ok(Side::Host(team)) => team.refuse(error),
+        Ok(Side::Device(team, stream)) => team.refuse(error, &stream),
+        Err(_) => error,
+    }
+}
+
+/// [`guard_into`] for a collective call.
+pub fn collective_into<T>(
+    team: Option<&symcoll_team>,
+    result: Option<&mut MaybeUninit<T>>,
+    call: impl FnOnce() -> Result<T>,
+) -> symcoll_status {
+    match required("pointer for the result", result) {
+        Ok(result) => guard_into(Some(result), call),
+        Err(error) => guard(|| Err(refuse(team, error))),
+    }
+}
+
 pub fn host(team: Option<&symcoll_team>) -> Result<&Team> {
     match required("team", team)? {
         symcoll_team::Host(team) => Ok(team),
@@ -150,7 +173,7 @@ pub extern "C" fn symcoll_split(
     key: c_int,
     part: Option<&mut MaybeUninit<Box<symcoll_team>>>,
 ) -> symcoll_status {
-    guard_into(part, || host(team)?.split(colour as usize, key.into()).map(handle))
+    collective_into(team, part, || host(team)?.split(colour as usize, key.into()).map(handle))
 }
 
 /// After a failure, forms a working team of the members of a host team that call this.

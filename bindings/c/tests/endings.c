@@ -1,6 +1,7 @@
 /* The ways in which an OpenSHMEM job of three PEs ends early. */
 #include <math.h>
-#include <shmem.h>
+#include <shmemx.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -8,11 +9,21 @@
 static int variable, never;
 long unused_work_array[SHMEM_SYNC_SIZE] = {SHMEM_SYNC_VALUE};
 
+static long lock;
+static void *block;
+
+static void tidy_up(void) {
+    shmem_free(block);
+    shmem_finalize();
+    printf("tidied\n");
+}
+
 int main(int count, char **words) {
     int on_stack, how = count > 1 ? *words[1] : 0;
     if (how == 'u') shmem_barrier_all();
     shmem_init();
-    atexit(shmem_finalize);
+    block = shmem_malloc(1);
+    atexit(tidy_up);
     printf("flushed\n");
     int me = shmem_my_pe();
     shmem_barrier_all();
@@ -20,6 +31,14 @@ int main(int count, char **words) {
     if (how == 'g' && me == 1) sleep(1000);
     if (how == 's' && me == 0) shmem_int_p(&on_stack, 1, 1);
     if (how == 'p' && me == 0) shmem_int_atomic_inc(&variable, 3);
+    if (how == 'l' && me == 0) shmem_clear_lock(&lock);
+    if (how == 'l' && me == 1) signal(SIGTERM, SIG_IGN), sleep(1000);
+    if (how == 't') {
+        shmem_team_t team;
+        shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, 3, NULL, 0, &team);
+        shmem_team_destroy(team);
+        shmem_team_sync(team);
+    }
     if (how == 'd' && me == 0) _exit(0);
     while (how == 'm') shmem_int_sum_reduce(SHMEM_TEAM_WORLD, &variable, &variable, me == 0);
     shmem_int_wait_until(&never, SHMEM_CMP_EQ, 1);

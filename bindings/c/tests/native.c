@@ -144,7 +144,12 @@ static void names(void) {
     }
     EACH(i, 6) FAILS(symcoll_allreduce(team, input, input, 1, types[i].type, SYMCOLL_XOR, NULL), SYMCOLL_INVALID, types[i].text);
     FAILS(symcoll_put(pair, input, output, 8, 0, NULL), SYMCOLL_INVALID, "another team");
-    OK(symcoll_close(pair));
+    if (symcoll_size(pair) == 2) {
+        /* The rank that ignores its error must not pass its next call off as that one. */
+        if (rank % 2) symcoll_barrier(pair, &pair);
+        FAILS(symcoll_barrier(pair, NULL), SYMCOLL_TEAM_FAILED, "invalid arguments");
+    }
+    symcoll_close(pair);
 }
 
 static void bad_arguments(void) {

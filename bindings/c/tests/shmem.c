@@ -170,7 +170,7 @@ static void threads_and_locks(void) {
 static void in_child(void) { written_by_child = 1; }
 
 static void globals(void) {
-    EXPECT(shmem_g(&initialised, next) == 42 && shmem_g(&constant, next) == 77 && shmem_g(large + sizeof large - 1, next) == 5);
+    EXPECT(shmem_g(&initialised, next) == 42 && shmem_g(&constant, next) + shmem_atomic_fetch(&constant, next) == 2 * 77 && shmem_g(large + sizeof large - 1, next) == 5);
     shmem_barrier_all();
     pid_t child = fork();
     if (child == 0) {

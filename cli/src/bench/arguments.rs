@@ -1,5 +1,7 @@
 //! The flags of `symcoll bench`. The short ones are those of nccl-tests.
 
+use std::path::PathBuf;
+
 use clap::ValueEnum;
 use strum::VariantArray;
 use symcoll::{DType, Op};
@@ -34,6 +36,9 @@ pub struct Arguments {
     /// How to print the results
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub format: Format,
+    /// Also draw latency and bandwidth against size
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
 
     /// The first size, such as 8 or 64K: the larger of a rank's input and output [default: 8]
     #[arg(short = 'b', long, value_parser = parse_size)]

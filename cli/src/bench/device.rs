@@ -50,8 +50,6 @@ impl Workspace {
                 ..case
             };
             let mut geometry = Geometry::new(moved, in_place, world);
-            // Streams that share a GPU run side by side only once a first call has ended.
-            self.call(case, &mut geometry, 0)?;
             let mut graphs = Vec::new();
             let sample =
                 |calls| self.sample(world, mode, (case, &mut geometry), calls, &mut graphs);

@@ -5,6 +5,7 @@ mod collective;
 mod device;
 mod geometry;
 mod pattern;
+mod plot;
 mod primitive;
 mod report;
 mod timing;
@@ -52,6 +53,7 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Outcome {
     }
     let ranks = arguments.ranks.unwrap_or(2);
     check_root(arguments, ranks)?;
+    report::check_plot(arguments)?;
     match arguments.backend {
         Backend::Cpu | Backend::Acl => {
             run::main(&run::Arguments { ranks, command: command.to_vec(), ..Default::default() })
@@ -123,8 +125,9 @@ fn sweep(
                 })
             }
         };
-    let mut report =
-        (world.rank() == 0).then(|| Report::start(arguments, mode, world.size())).transpose()?;
+    let mut report = (world.rank() == 0)
+        .then(|| Report::start(arguments, mode, world.size(), cases.len()))
+        .transpose()?;
     let mut wrong = 0;
     for &case in cases {
         let forms = measure(case)?;

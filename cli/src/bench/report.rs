@@ -1,12 +1,15 @@
 //! Prints results as they come: as the table of nccl-tests, as CSV or as JSON.
 
+use std::error::Error;
+use std::fs::{self, File};
 use std::io::{self, Write, stdout};
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 use symcoll_core::OpKind;
 
 use super::arguments::{Format, Mode, Operation};
-use super::{Arguments, Case};
+use super::{Arguments, Case, plot};
 
 /// The result of one form of one case.
 pub struct Measurement {
@@ -25,32 +28,71 @@ pub struct Report<'a> {
     /// The operation whose table is being printed.
     heading: Option<Operation>,
     rows: Vec<Value>,
+    /// On standard error, if that is a terminal.
+    progress: ProgressBar,
+}
+
+/// Refuses a chart that could not be written, before the sweep and without emptying an older one.
+pub fn check_plot(arguments: &Arguments) -> Result<(), String> {
+    let Some(path) = &arguments.plot else { return Ok(()) };
+    let opened =
+        match path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+            true => File::options()
+                .append(true)
+                .create(true)
+                .open(path)
+                .map(drop)
+                .map_err(|error| error.to_string()),
+            false => Err("the chart is SVG, so its name must end in .svg".into()),
+        };
+    opened.map_err(|problem| format!("--plot {}: {problem}", path.display()))
 }
 
 impl<'a> Report<'a> {
-    pub fn start(arguments: &'a Arguments, mode: Mode, ranks: usize) -> io::Result<Self> {
+    pub fn start(
+        arguments: &'a Arguments,
+        mode: Mode,
+        ranks: usize,
+        cases: usize,
+    ) -> Result<Self, Box<dyn Error>> {
+        check_plot(arguments)?;
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} cases, {elapsed}")?;
+        let progress =
+            ProgressBar::new(cases as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+        let report = Self { arguments, mode, ranks, heading: None, rows: Vec::new(), progress };
         if arguments.format == Format::Table {
-            let Arguments { backend, memory, .. } = arguments;
-            writeln!(
-                stdout(),
-                "# symcoll bench: {ranks} ranks, {backend} backend, {memory} memory, {mode} mode"
-            )?;
+            writeln!(stdout(), "# {}", report.title())?;
         }
-        Ok(Self { arguments, mode, ranks, heading: None, rows: Vec::new() })
+        Ok(report)
+    }
+
+    fn title(&self) -> String {
+        let Self { arguments: Arguments { backend, memory, .. }, ranks, mode, .. } = self;
+        format!("symcoll bench: {ranks} ranks, {backend} backend, {memory} memory, {mode} mode")
     }
 
     pub fn add(&mut self, case: Case, forms: &[Measurement]) -> io::Result<()> {
         let rows = Vec::from_iter(forms.iter().map(|form| self.row(case, form)));
-        match self.arguments.format {
-            Format::Table => self.print_line(case.operation, &rows)?,
-            Format::Csv => self.print_csv(&rows)?,
-            Format::Json => {}
-        }
+        self.progress.clone().suspend(|| match self.arguments.format {
+            Format::Table => self.print_line(case.operation, &rows),
+            Format::Csv => self.print_csv(&rows),
+            Format::Json => Ok(()),
+        })?;
         self.rows.extend(rows);
+        self.progress.inc(1);
         Ok(())
     }
 
-    pub fn finish(self) -> io::Result<()> {
+    pub fn finish(self) -> Result<(), Box<dyn Error>> {
+        self.progress.finish_and_clear();
+        self.print_end()?;
+        if let Some(path) = &self.arguments.plot {
+            fs::write(path, plot::draw(&self.title(), &self.rows)?)?;
+        }
+        Ok(())
+    }
+
+    fn print_end(&self) -> io::Result<()> {
         let column =
             |name: &'static str| self.rows.iter().filter_map(move |row| row[name].as_f64());
         match self.arguments.format {
@@ -64,7 +106,7 @@ impl<'a> Report<'a> {
                 writeln!(stdout(), "# Wrong values      : {wrong}\n# Avg bus bandwidth : {mean:.2}")
             }
             Format::Csv => Ok(()),
-            Format::Json => writeln!(stdout(), "{:#}", Value::Array(self.rows)),
+            Format::Json => writeln!(stdout(), "{:#}", json!(self.rows)),
         }
     }
 

@@ -11,10 +11,15 @@ use symcoll_core::{Error, Result};
 
 use super::{Block, Region, fork};
 
-/// Keeps some of the program's pages symmetric. Dropping it makes them private again, as they are.
+/// Pages turn private this many bytes at a time, so that they never take twice their memory.
+const STEP: usize = 32 << 20;
+
+/// Keeps some of the program's pages symmetric. Dropping it moves their contents back to private
+/// memory, and leaves zeros in the window.
 pub struct Overlay {
     pages: Range<usize>,
-    _block: Arc<Block>,
+    block: Arc<Block>,
+    seat: usize,
 }
 
 impl Overlay {
@@ -44,17 +49,24 @@ impl Overlay {
                 .map_err(refused)?;
         }
         fork::watch_overlay(pages.clone());
-        Ok(Self { pages, _block: block })
+        Ok(Self { pages, block, seat })
     }
 }
 
 impl Drop for Overlay {
     fn drop(&mut self) {
         fork::forget_overlay(&self.pages);
-        // SAFETY: the pages are this overlay's.
-        if unsafe { Snapshot::of(&self.pages).and_then(|snapshot| snapshot.replace()) }.is_err() {
-            // They stay shared, so they must not be freed.
-            std::mem::forget(Arc::clone(&self._block));
+        for start in self.pages.clone().step_by(STEP) {
+            let step = start..self.pages.end.min(start + STEP);
+            let shared = self.block.region(self.seat).part(start - self.pages.start, step.len());
+            // SAFETY: the pages are this overlay's, and the block's bytes may change at any time.
+            unsafe {
+                if Snapshot::of(&step).and_then(|snapshot| snapshot.replace()).is_err() {
+                    // The rest stay shared, so they must not be freed.
+                    return std::mem::forget(Arc::clone(&self.block));
+                }
+                nix::libc::madvise(shared.start().cast(), shared.len(), nix::libc::MADV_REMOVE);
+            }
         }
     }
 }

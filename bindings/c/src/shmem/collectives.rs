@@ -59,12 +59,12 @@ unsafe fn copy(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_barrier_all() {
-    run(c"shmem_barrier_all", |pe| pe.world.team.barrier())
+    ending::tidy(c"shmem_barrier_all", |pe| pe.world.team.barrier())
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_sync_all() {
-    run(c"shmem_sync_all", |pe| pe.world.team.barrier())
+    ending::tidy(c"shmem_sync_all", |pe| pe.world.team.barrier())
 }
 
 #[unsafe(no_mangle)]

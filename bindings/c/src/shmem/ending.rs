@@ -3,10 +3,10 @@
 //! Either fails the world. A global exit's reason carries its status to the other PEs.
 
 use std::cell::Cell;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -15,16 +15,26 @@ use nix::sys::signal::SigSet;
 use symcoll::{Cause, Context, Error, Result};
 use symcoll_core::log;
 
-use super::{Pe, or_end, symcoll_routine};
+use super::{Pe, or_end, run, symcoll_routine};
 
 const GLOBAL_EXIT: &str = "shmem_global_exit with status ";
 /// How soon a PE that makes no calls hears of a global exit.
 const PERIOD: Duration = Duration::from_millis(50);
 
-static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+/// How many periods a PE gets to meet the world's failure in a call of its own.
+const PATIENCE: usize = 40;
 
-pub fn has_begun() -> bool {
-    HAS_BEGUN.load(SeqCst)
+thread_local!(static IS_EXITING: Cell<bool> = const { Cell::new(false) });
+
+/// Runs a call that an exit handler may make to tidy up. If the job is ending, an error is dropped,
+/// since failing would skip the remaining handlers.
+#[inline(always)]
+pub fn tidy(routine: &'static CStr, call: impl FnOnce(&Pe) -> Result<()>) {
+    run(routine, |pe| call(pe).or_else(|error| if IS_EXITING.get() { Ok(()) } else { Err(error) }))
+}
+
+pub fn is_exiting() -> bool {
+    IS_EXITING.get()
 }
 
 /// Says what went wrong, and fails the world so that no PE goes on for long.
@@ -32,7 +42,7 @@ pub fn has_begun() -> bool {
 pub fn report(routine: symcoll_routine, error: &Error) {
     let message = routine.says(error);
     let Some(Pe { world, .. }) = Pe::get() else { return eprintln!("symcoll: {message}") };
-    obey_global_exit(&world.team);
+    if let Some(status) = global_status(&world.team) { exit(status) }
     log::line(world.team.rank(), format_args!("{message}"));
     world.team.abort(&message);
 }
@@ -52,32 +62,55 @@ pub extern "C" fn shmem_global_exit(status: c_int) -> ! {
     exit(status)
 }
 
-fn obey_global_exit(world: &Context) {
-    if let Err(error) = world.check()
-        && let Some(Cause::Aborted { reason, .. }) = error.cause()
-        && let Some(Ok(status)) = reason.strip_prefix(GLOBAL_EXIT).map(str::parse)
-    {
-        exit(status)
-    }
+/// The status of a global exit, if there has been one.
+fn global_status(world: &Context) -> Option<c_int> {
+    let error = world.check().err()?;
+    let Cause::Aborted { reason, .. } = error.cause()? else { return None };
+    reason.strip_prefix(GLOBAL_EXIT)?.parse().ok()
 }
 
 /// C allows only one call of `exit`, but other threads and exit handlers may come here too.
 fn exit(status: c_int) -> ! {
-    thread_local!(static IS_EXITING: Cell<bool> = const { Cell::new(false) });
+    if IS_EXITING.replace(true) {
+        exit_without_handlers(status)
+    }
+    claim_exit();
     // SAFETY: one thread runs the exit handlers, once.
-    unsafe {
-        if IS_EXITING.replace(true) {
-            libc::fflush(std::ptr::null_mut());
-            libc::_exit(status)
-        }
-        while HAS_BEGUN.swap(true, SeqCst) {
-            thread::park();
-        }
-        libc::exit(status)
+    unsafe { libc::exit(status) }
+}
+
+/// Returns to the first thread that calls it, and to no other.
+fn claim_exit() {
+    static IS_CLAIMED: AtomicBool = AtomicBool::new(false);
+    while IS_CLAIMED.swap(true, SeqCst) {
+        thread::park();
     }
 }
 
-/// A thread that obeys a global exit while the program computes. Dropping it ends the thread.
+fn exit_without_handlers(status: c_int) -> ! {
+    // SAFETY: null means every stream.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        libc::_exit(status)
+    }
+}
+
+/// Ends the process while the program runs on, so no handler may destroy what that is using.
+fn watch(world: &Context, stopped: &Receiver<()>) {
+    let mut patience = 0..PATIENCE;
+    while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
+        let (Err(error), status) = (world.check(), global_status(world)) else { continue };
+        if status.is_some() || patience.next().is_none() {
+            claim_exit();
+            if status.is_none() {
+                log::line(world.rank(), format_args!("{error}"));
+            }
+            exit_without_handlers(status.unwrap_or(1));
+        }
+    }
+}
+
+/// A thread that ends this PE with the job, even while it computes. Dropping it ends the thread.
 pub struct Watcher(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Watcher {
@@ -86,9 +119,7 @@ impl Watcher {
         let thread = thread::Builder::new().name("symcoll-shmem".into()).spawn(move || {
             // The program's handlers belong on the program's threads.
             let _ = SigSet::all().thread_block();
-            while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-                obey_global_exit(&world);
-            }
+            watch(&world, &stopped);
         });
         let lacking = |error| Error::Exhausted(format!("cannot start 1 more thread: {error}"));
         thread.map(|thread| Self(Some((stop, thread)))).map_err(lacking)

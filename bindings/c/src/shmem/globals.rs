@@ -54,9 +54,26 @@ impl Globals {
             .iter()
             .any(|range| range.contains(&address.addr()) && bytes <= range.end - address.addr())
     }
+
+    /// Stands in for a get, if `source` is constant.
+    ///
+    /// # Safety
+    ///
+    /// `target` must have room for `bytes`.
+    #[cold]
+    pub unsafe fn read_constant(
+        &self,
+        target: *mut c_void,
+        source: *const c_void,
+        bytes: usize,
+    ) -> Option<()> {
+        // SAFETY: the source is mapped, and the caller vouches for the target.
+        (self.is_constant(source, bytes) && !target.is_null())
+            .then(|| unsafe { target.copy_from(source, bytes) })
+    }
 }
 
-/// The executable's writable pages, and the rest of it.
+/// The executable's writable pages, and its parts that never change.
 fn segments() -> (Vec<Range<usize>>, Vec<Range<usize>>) {
     /// The first object that is listed is the executable.
     unsafe extern "C" fn first(object: *mut dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
@@ -86,5 +103,5 @@ fn segments() -> (Vec<Range<usize>>, Vec<Range<usize>>) {
         let start = if relocated.contains(&start) { relocated.end } else { start };
         (start < end).then(|| start / page * page..end.next_multiple_of(page))
     });
-    (pages.collect(), having(PT_LOAD, 0).chain([relocated.clone()]).collect())
+    (pages.collect(), having(PT_LOAD, 0).collect())
 }

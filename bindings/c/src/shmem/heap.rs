@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use symcoll::{Error, Result};
 
+use super::ending::tidy;
 use super::teams::{WORLD, shmem_team_t};
 use super::{OWNER, Pe, run};
 use crate::enums;
@@ -52,7 +53,7 @@ pub extern "C" fn shmem_align(alignment: usize, size: usize) -> *mut c_void {
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_free(ptr: *mut c_void) {
     if !ptr.is_null() {
-        run(c"shmem_free", |pe| {
+        tidy(c"shmem_free", |pe| {
             pe.world.team.barrier().and_then(|()| registry::free(OWNER, Some(ptr.addr())))
         })
     }

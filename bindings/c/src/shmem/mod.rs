@@ -5,11 +5,12 @@ mod collectives;
 mod ending;
 mod globals;
 mod heap;
+mod locks;
 mod remote;
 mod setup;
 mod teams;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
@@ -29,8 +30,10 @@ struct Pe {
     globals: Globals,
     world: Crew,
     shared: Crew,
-    /// The program's own teams, by handle.
-    crews: Mutex<BTreeMap<usize, Box<Crew>>>,
+    /// The program's own teams, by handle. A destroyed one leaves `None`, so its handle is never reused.
+    crews: Mutex<BTreeMap<usize, Box<Option<Crew>>>>,
+    /// The addresses of the locks that it holds.
+    locks: Mutex<BTreeSet<usize>>,
     /// Initialisations that have yet to be finalised.
     depth: AtomicUsize,
 }

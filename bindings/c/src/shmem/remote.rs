@@ -1,10 +1,11 @@
-//! Transfers, signals, atomics, waits, ordering and locks.
+//! Transfers, signals, atomics, waits and ordering.
 
-use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ffi::{c_int, c_void};
 
-use symcoll::{DType, Error, Result, Signal, Tickets};
+use symcoll::{DType, Error, Result, Signal};
 use symcoll_core::with_type;
 
+use super::ending::tidy;
 use super::teams::shmem_ctx_t;
 use super::{block, run, symcoll_routine};
 use crate::enums::{self, symcoll_cmp_t, symcoll_type_t, symcoll_update_t};
@@ -39,16 +40,12 @@ pub unsafe extern "C" fn symcoll_shmem_get(
     pe: c_int,
     routine: symcoll_routine,
 ) {
-    // SAFETY: the caller vouches for the pointers, and a constant is the same on every PE.
+    // SAFETY: the caller vouches for the pointers.
     run(routine, |own| unsafe {
         let bytes = bytes_in("target", dest, count, size)?;
-        own.peer(ctx, pe)?.get(dest, source, bytes).or_else(|error| match error {
-            Error::Invalid(_) if own.globals.is_constant(source, bytes) => {
-                dest.copy_from(source, bytes);
-                Ok(())
-            }
-            error => Err(error),
-        })
+        own.peer(ctx, pe)?
+            .get(dest, source, bytes)
+            .or_else(|error| own.globals.read_constant(dest, source, bytes).ok_or(error))
     })
 }
 
@@ -137,7 +134,7 @@ pub unsafe extern "C" fn symcoll_shmem_atomic(
         let (peer @ Peer(context, rank), is_long) = (own.peer(ctx, pe)?, size == size_of::<u64>());
         // A signal needs neither a fence nor an answer from another host.
         let slot = || Place::of("element", dest, size);
-        match (fetch.is_null() && update < 2, is_long) {
+        let outcome = match (fetch.is_null() && update < 2, is_long) {
             (true, true) => {
                 context.signal_op(slot()?.slot(rank)?, signal::<u64>(update, value)?, rank)
             }
@@ -148,7 +145,14 @@ pub unsafe extern "C" fn symcoll_shmem_atomic(
             (false, false) => {
                 peer.update(dest.cast_mut(), DType::U32, update, [value, cond], fetch)
             }
-        }
+        };
+        outcome.or_else(|error| {
+            value
+                .is_null()
+                .then(|| own.globals.read_constant(fetch, dest, size))
+                .flatten()
+                .ok_or(error)
+        })
     })
 }
 
@@ -214,7 +218,7 @@ pub extern "C" fn shmem_fence() {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_quiet() {
-    run(c"shmem_quiet", |pe| pe.world.team.quiet())
+    tidy(c"shmem_quiet", |pe| pe.world.team.quiet())
 }
 
 #[unsafe(no_mangle)]
@@ -228,39 +232,5 @@ pub extern "C" fn shmem_ctx_fence(ctx: shmem_ctx_t) {
 pub extern "C" fn shmem_ctx_quiet(ctx: shmem_ctx_t) {
     if !ctx.is_null() {
         shmem_quiet();
-    }
-}
-
-unsafe fn on_lock<R>(
-    routine: &'static CStr,
-    lock: *mut c_long,
-    call: impl FnOnce(&Tickets) -> Result<R>,
-) -> R {
-    run(routine, |pe| {
-        // SAFETY: the caller vouches for the lock.
-        let place = unsafe { Place::of("lock", lock.cast(), size_of::<c_long>()) }?;
-        call(&Tickets { context: &pe.world.team, words: &|rank| place.element(rank) })
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn shmem_set_lock(lock: *mut c_long) {
-    // SAFETY: the caller vouches for the lock.
-    unsafe { on_lock(c"shmem_set_lock", lock, |tickets| tickets.acquire()) }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn shmem_clear_lock(lock: *mut c_long) {
-    // SAFETY: the caller vouches for the lock.
-    unsafe { on_lock(c"shmem_clear_lock", lock, |tickets| tickets.release()) }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn shmem_test_lock(lock: *mut c_long) -> c_int {
-    // SAFETY: the caller vouches for the lock.
-    unsafe {
-        on_lock(c"shmem_test_lock", lock, |tickets| {
-            tickets.try_acquire().map(|is_taken| c_int::from(!is_taken))
-        })
     }
 }

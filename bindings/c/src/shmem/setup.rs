@@ -41,6 +41,7 @@ fn initialise() -> Result<()> {
         world: Crew::new(world, 0),
         shared,
         crews: Mutex::default(),
+        locks: Mutex::default(),
         depth: 1.into(),
     };
     PE.store(Box::into_raw(Box::new(pe)), Release);
@@ -89,7 +90,7 @@ pub extern "C" fn shmem_query_initialized(initialized: Option<&mut c_int>) {
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_finalize() {
     // It may be an exit handler, of a job that is ending or of a forked child.
-    if ending::has_begun()
+    if ending::is_exiting()
         || Pe::get().is_some_and(|pe| pe.world.team.check() == Err(Error::Forked))
     {
         return;
@@ -105,8 +106,12 @@ pub extern "C" fn shmem_finalize() {
             *unsafe { Box::from_raw(PE.swap(std::ptr::null_mut(), AcqRel)) };
         drop((watcher, globals));
         registry::free(OWNER, None)?;
-        let crews = crews.into_inner().unwrap_or_else(PoisonError::into_inner).into_values();
-        crews.map(|crew| *crew).chain([shared, world]).try_for_each(|crew| crew.team.close())
+        let crews = crews
+            .into_inner()
+            .unwrap_or_else(PoisonError::into_inner)
+            .into_values()
+            .flat_map(|crew| *crew);
+        crews.chain([shared, world]).try_for_each(|crew| crew.team.close())
     })
 }
 

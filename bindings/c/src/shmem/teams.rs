@@ -6,6 +6,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use symcoll::{Error, Result, Team};
 use symcoll_core::lock;
 
+use super::ending::tidy;
 use super::{Pe, run};
 use crate::enums;
 use crate::one_sided::Peer;
@@ -51,13 +52,15 @@ impl Crew {
 impl Pe {
     #[inline(always)]
     pub(super) unsafe fn crew(&self, team: shmem_team_t) -> Result<&Crew> {
-        match team.addr() {
-            0 => Err(Error::invalid(format_args!("the team or context is invalid"))),
-            WORLD => Ok(&self.world),
-            SHARED => Ok(&self.shared),
-            // SAFETY: any other handle is the address of a crew.
-            _ => Ok(unsafe { &*team.cast() }),
-        }
+        let crew = match team.addr() {
+            WORLD => Some(&self.world),
+            SHARED => Some(&self.shared),
+            // SAFETY: any other handle is null, or the address of an entry in `crews`.
+            _ => unsafe { team.cast::<Option<Crew>>().as_ref() }.and_then(Option::as_ref),
+        };
+        crew.ok_or_else(|| {
+            Error::invalid(format_args!("the team or context is invalid, or has been destroyed"))
+        })
     }
 
     /// All symmetric memory is the world's, so this gives a rank of the world.
@@ -76,9 +79,9 @@ impl Pe {
     ) -> shmem_team_t {
         // SAFETY: the configuration is read only if the mask says that it is there.
         let config = if mask & NUM_CONTEXTS != 0 { unsafe { config.as_ref() } } else { None };
-        let crew = Box::new(Crew::new(team, config.map_or(0, |config| config.num_contexts)));
+        let crew = Box::new(Some(Crew::new(team, config.map_or(0, |config| config.num_contexts))));
         let mut crews = lock(&self.crews);
-        std::ptr::from_ref::<Crew>(crews.entry((&raw const *crew).addr()).or_insert(crew))
+        std::ptr::from_ref::<Option<Crew>>(crews.entry((&raw const *crew).addr()).or_insert(crew))
             .cast_mut()
             .cast()
     }
@@ -154,8 +157,9 @@ pub unsafe extern "C" fn shmem_team_split_strided(
     size: c_int,
     config: *const shmem_team_config_t,
     config_mask: c_long,
-    new_team: &mut shmem_team_t,
+    new_team: Option<&mut shmem_team_t>,
 ) -> c_int {
+    let Some(new_team) = new_team else { return 1 };
     *new_team = null_mut();
     // SAFETY: the caller vouches for the team and the configuration.
     attempt(c"shmem_team_split_strided", |pe| unsafe {
@@ -174,11 +178,12 @@ pub unsafe extern "C" fn shmem_team_split_2d(
     xrange: c_int,
     xaxis_config: *const shmem_team_config_t,
     xaxis_mask: c_long,
-    xaxis_team: &mut shmem_team_t,
+    xaxis_team: Option<&mut shmem_team_t>,
     yaxis_config: *const shmem_team_config_t,
     yaxis_mask: c_long,
-    yaxis_team: &mut shmem_team_t,
+    yaxis_team: Option<&mut shmem_team_t>,
 ) -> c_int {
+    let Some((xaxis_team, yaxis_team)) = xaxis_team.zip(yaxis_team) else { return 1 };
     (*xaxis_team, *yaxis_team) = (null_mut(), null_mut());
     // SAFETY: the caller vouches for the team and the configurations.
     attempt(c"shmem_team_split_2d", |pe| unsafe {
@@ -191,8 +196,8 @@ pub unsafe extern "C" fn shmem_team_split_2d(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_team_destroy(team: shmem_team_t) {
-    run(c"shmem_team_destroy", |pe| {
-        let crew = lock(&pe.crews).remove(&team.addr());
+    tidy(c"shmem_team_destroy", |pe| {
+        let crew = lock(&pe.crews).get_mut(&team.addr()).and_then(|crew| crew.take());
         match crew {
             Some(crew) => pe.world.team.quiet().and_then(|()| crew.team.close()),
             None if team.is_null() => Ok(()),
@@ -205,14 +210,15 @@ pub extern "C" fn shmem_team_destroy(team: shmem_team_t) {
 pub extern "C" fn shmem_team_create_ctx(
     team: shmem_team_t,
     _options: c_long,
-    ctx: &mut shmem_ctx_t,
+    ctx: Option<&mut shmem_ctx_t>,
 ) -> c_int {
+    let Some(ctx) = ctx else { return 1 };
     *ctx = team.map_addr(|handle| if handle == 0 { 0 } else { handle | IS_CONTEXT }).cast();
     team.is_null().into()
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn shmem_ctx_create(options: c_long, ctx: &mut shmem_ctx_t) -> c_int {
+pub extern "C" fn shmem_ctx_create(options: c_long, ctx: Option<&mut shmem_ctx_t>) -> c_int {
     shmem_team_create_ctx(without_provenance_mut(WORLD), options, ctx)
 }
 
@@ -222,7 +228,8 @@ pub extern "C" fn shmem_ctx_destroy(ctx: shmem_ctx_t) {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn shmem_ctx_get_team(ctx: shmem_ctx_t, team: &mut shmem_team_t) -> c_int {
+pub extern "C" fn shmem_ctx_get_team(ctx: shmem_ctx_t, team: Option<&mut shmem_team_t>) -> c_int {
+    let Some(team) = team else { return 1 };
     *team = team_of(ctx);
     ctx.is_null().into()
 }
