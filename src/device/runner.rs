@@ -48,6 +48,11 @@ pub(super) trait Runner: Any + Send + Sync {
 
     fn one_sided(&self, call: &OneSided, target: Target, stream: &Stream) -> Result<()>;
 
+    /// Readies a new stream.
+    fn prime(&self, _stream: &Stream) -> Result<()> {
+        Ok(())
+    }
+
     /// The team's failure, after taking in any that the device has reported.
     fn check(&self) -> Result<()>;
 

@@ -27,6 +27,8 @@ pub struct DeviceTeam {
     pub(super) runner: Arc<dyn Runner>,
     pub(super) order: Mutex<Order>,
     heap: RwLock<Heap>,
+    /// The first stream to give out, which was made before any rank could queue work.
+    spare: Mutex<Option<Stream>>,
     /// Ordinary allocations, with their sizes.
     private: Mutex<Vec<(usize, Arc<Allocation>)>>,
     context: Context,
@@ -55,9 +57,11 @@ impl DeviceTeam {
         }
         host.exchange(Signature::new(CallKind::Split).list(&[backend as usize]), &[0u8])?;
         let mut heap = Heap::new(agree(&host, backend.open(ordinal).and_then(Device::stream))?);
+        let (device, runner) = (heap.stream.device(), runner::start(backend, &host, &mut heap)?);
         Ok(Self {
-            device: heap.stream.device(),
-            runner: runner::start(backend, &host, &mut heap)?,
+            spare: Mutex::new(Some(agree(&host, new_stream(device, &*runner))?)),
+            device,
+            runner,
             heap: RwLock::new(heap),
             private: Mutex::default(),
             context: host.context(),
@@ -82,7 +86,9 @@ impl DeviceTeam {
 
     /// A new stream on this rank's device.
     pub fn stream(&self) -> Result<Stream> {
-        let stream = self.or_abort(self.device.stream())?;
+        let spare = lock(&self.spare).take();
+        let stream =
+            spare.map_or_else(|| self.or_abort(new_stream(self.device, &*self.runner)), Ok)?;
         Ok(stream.guarded(Alarm(Arc::downgrade(&self.context.group))))
     }
 
@@ -285,6 +291,10 @@ impl Drop for Alarm {
             );
         }
     }
+}
+
+fn new_stream(device: &'static dyn Device, runner: &dyn Runner) -> Result<Stream> {
+    device.stream().and_then(|stream| runner.prime(&stream).map(|()| stream))
 }
 
 fn typed<T: Element>(slice: DeviceSlice) -> Result<DeviceSlice> {

@@ -1,4 +1,4 @@
-/* symcoll.h, in host memory or on the backend that the argument names. It takes up to 8 ranks. */
+/* symcoll.h, in host memory or on the backend, acl or cuda, that the argument names. It takes up to 8 ranks. */
 #include <dlfcn.h>
 #include <string.h>
 #include <symcoll.h>
@@ -17,19 +17,23 @@ static int rank, size;
 static const char *backend;
 static int64_t *input, *output;
 
+static int (*vendor(const char *library, const char *name))() {
+    int (*call)();
+    *(void **)&call = dlsym(dlopen(library, RTLD_NOW), name);
+    return call;
+}
+
 /* Copies to or from the team's memory, with the vendor's own call. */
 static void copy(void *target, const void *source, size_t bytes, int is_upload) {
     OK(symcoll_synchronize(team, NULL));
-    int (*call)();
     if (!backend) {
         memcpy(target, source, bytes);
     } else if (!strcmp(backend, "acl")) {
-        *(void **)&call = dlsym(dlopen("libacl_rt.so", RTLD_NOW), "aclrtMemcpy");
-        EXPECT(call(target, bytes, source, bytes, is_upload ? 1 : 2) == 0);
+        EXPECT(vendor("libacl_rt.so", "aclrtMemcpy")(target, bytes, source, bytes, is_upload ? 1 : 2) == 0);
     } else {
-        int is_hip = !strcmp(backend, "hip");
-        *(void **)&call = dlsym(dlopen(is_hip ? "libamdhip64.so" : "libcuda.so.1", RTLD_NOW), is_hip ? "hipMemcpy" : "cuMemcpy");
-        EXPECT(call(target, source, bytes, 4) == 0);
+        void *context;
+        EXPECT(vendor("libcuda.so.1", "cuDevicePrimaryCtxRetain")(&context, 0) == 0 && vendor("libcuda.so.1", "cuCtxSetCurrent")(context) == 0);
+        EXPECT(vendor("libcuda.so.1", "cuMemcpy")(target, source, bytes) == 0);
     }
 }
 

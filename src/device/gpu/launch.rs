@@ -48,6 +48,14 @@ impl Runner for GpuRunner {
         }
     }
 
+    /// A stream's first launch can wait for the work that other streams have queued, and a peer's
+    /// may be waiting for this rank. So each stream starts with a copy of nothing.
+    fn prime(&self, stream: &Stream) -> Result<()> {
+        let nothing = Transfer { size: 1, ..Transfer::default() };
+        self.one_sided(&OneSided::Transfer(nothing), 0.into(), stream)
+            .and_then(|()| stream.synchronize())
+    }
+
     fn check(&self) -> Result<()> {
         self.watchdog.watch.check()
     }

@@ -42,7 +42,9 @@ pub fn is_exiting() -> bool {
 pub fn report(routine: symcoll_routine, error: &Error) {
     let message = routine.says(error);
     let Some(Pe { world, .. }) = Pe::get() else { return eprintln!("symcoll: {message}") };
-    if let Some(status) = global_status(&world.team) { exit(status) }
+    if let Some(status) = global_status(&world.team) {
+        exit(status)
+    }
     log::line(world.team.rank(), format_args!("{message}"));
     world.team.abort(&message);
 }
