@@ -1,6 +1,6 @@
 //! The one table that chooses how a collective runs.
 
-use symcoll_core::steps::{LINE, Platform, tile_capacity};
+use symcoll_core::steps::{LINE, Platform, SLOTS, tile_capacity};
 use symcoll_core::{Algorithm, CallKind};
 
 use crate::Call;
@@ -35,6 +35,9 @@ impl Plan {
 pub struct Table {
     /// Going direct or two-shot takes one more meeting. Above this, the saving pays for it.
     break_even: usize,
+    /// Up to these, a broadcast and a reduce_scatter are staged even on symmetric memory.
+    staged_broadcast: usize,
+    staged_share: usize,
     forced: Option<Algorithm>,
     tile: usize,
     piece: usize,
@@ -45,7 +48,15 @@ impl Table {
     pub fn new(platform: Platform, size: usize) -> Self {
         // What a core copies in the time of a meeting, which is longer if it must switch ranks.
         let meeting = platform.first_cache / if platform.crowded { 1 } else { 4 };
-        Self::with_meeting(meeting, tile_capacity(size), platform.forced, size)
+        let table = Self::with_meeting(meeting, tile_capacity(size), platform.forced, size);
+        // Reading a peer's input takes its lines out of that peer's cache, and refilling the input then
+        // costs more than staging would have. Larger inputs have left that cache anyway.
+        let cached = if platform.crowded { 0 } else { SLOTS * table.tile / (size - 1).max(1) };
+        Self {
+            staged_broadcast: table.staged_broadcast.max(cached),
+            staged_share: table.staged_share.max(cached / size),
+            ..table
+        }
     }
 
     /// The table of `size` ranks that each copy `meeting` bytes in the time that a meeting takes,
@@ -58,7 +69,9 @@ impl Table {
     ) -> Self {
         let peers = (size - 1).max(1);
         let piece = tile / peers / LINE * LINE;
-        Self { break_even: meeting / peers, forced, tile, piece }
+        let break_even = meeting / peers;
+        // A sender whose message fits in its packet waits for nobody.
+        Self { break_even, staged_broadcast: tile, staged_share: break_even, forced, tile, piece }
     }
 
     /// The plan for `call`.
@@ -76,17 +89,18 @@ impl Table {
         Plan { direct: direct && !swaps, two_shot, tile: self.tile, piece: self.piece }
     }
 
-    /// The sizes at which a choice changes: the break-even point, a tile and a piece.
-    pub fn thresholds(&self) -> [usize; 3] {
-        [self.break_even, self.tile, self.piece]
+    /// The sizes at which a choice changes.
+    pub fn thresholds(&self) -> [usize; 5] {
+        [self.break_even, self.tile, self.piece, self.staged_broadcast, self.staged_share]
     }
 
     #[inline(always)]
     fn direct_above(&self, kind: CallKind) -> usize {
         use CallKind::*;
         match kind {
-            // A sender whose message fits in its packet waits for nobody.
-            Broadcast | Gather => self.tile,
+            Broadcast => self.staged_broadcast,
+            ReduceScatter | ReduceScatterv => self.staged_share,
+            Gather => self.tile,
             Scatter => self.piece,
             _ => self.break_even,
         }

@@ -140,6 +140,9 @@ pub trait Steps {
         body: impl FnMut(&mut Self, usize),
     ) -> Result<(), Halted>;
 
+    /// Ends a call in which every rank's slots were last used by their readers. All ranks call it.
+    fn leave_slots(&mut self) {}
+
     /// Fails the team.
     fn fail(&mut self, cause: Cause) -> Halted;
 }

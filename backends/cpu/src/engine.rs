@@ -28,6 +28,8 @@ pub struct Engine {
     pub(crate) offers: Vec<Offer>,
     /// The ranks that `each_arrival` has yet to handle.
     pub(crate) pending: Vec<usize>,
+    /// Whether each pair of ranks has the other's slots.
+    pub(crate) has_traded: bool,
     /// For collectives across hosts, from the first on.
     pub scratch: Option<Box<[u8]>>,
 }
@@ -37,7 +39,7 @@ impl Engine {
     pub fn new(group: Arc<Group>) -> Self {
         let (size, call) = (group.seats(), group.job.settings.first_call.saturating_sub(1));
         let (offers, pending) = (Vec::with_capacity(size), Vec::with_capacity(size));
-        Self { group, call, agreed: call, mover: Mover::new(size), offers, pending, scratch: None }
+        Self { group, call, agreed: call, mover: Mover::new(size), offers, pending, has_traded: false, scratch: None }
     }
 
     /// The team.

@@ -49,6 +49,7 @@ struct Memory<'a> {
     input: Region<'a>,
     output: Region<'a>,
     offers: &'a mut Vec<Offer>,
+    has_traded: &'a mut bool,
 }
 
 impl<'a> Memory<'a> {
@@ -63,7 +64,11 @@ impl<'a> Memory<'a> {
             Area::Packet => {
                 block.region(place.rank).part(self.entry + size_of::<Entry>(), layout.tile)
             }
-            Area::Slots => block.region(place.rank).part(layout.slots, SLOTS * layout.tile),
+            Area::Slots => {
+                let partner = place.rank ^ usize::from(*self.has_traded);
+                let home = if partner < block.seats() { partner } else { place.rank };
+                block.region(home).part(layout.slots, SLOTS * layout.tile)
+            }
         };
         area.part(place.offset, bytes)
     }
@@ -103,7 +108,7 @@ impl<'a> Executor<'a> {
         input: Region<'a>,
         output: Region<'a>,
     ) -> Self {
-        let Engine { group, call, agreed, mover, offers, pending, .. } = engine;
+        let Engine { group, call, agreed, mover, offers, pending, has_traded, .. } = engine;
         let footprint = (input.len() + output.len()) * group.seats();
         Self {
             streams: footprint > group.job.last_cache,
@@ -114,6 +119,7 @@ impl<'a> Executor<'a> {
                 input,
                 output,
                 offers,
+has_traded,
             },
             mover,
             pending,
@@ -361,6 +367,13 @@ impl Steps for Executor<'_> {
                 Ok(())
             },
         )
+    }
+
+    /// Reading a line that another core wrote moves it to the reader, who can then write it for free.
+    /// So neighbours trade slots. That is safe, as no slot is written until all have posted the call.
+    #[inline(always)]
+    fn leave_slots(&mut self) {
+        *self.memory.has_traded ^= true;
     }
 
     fn fail(&mut self, cause: Cause) -> Halted {

@@ -99,5 +99,6 @@ pub fn run<S: Steps>(
             drain(steps, Slot::new(tile - 1, tile_bytes))?;
         }
     }
+    steps.leave_slots();
     Ok(Algorithm::OneShot)
 }
