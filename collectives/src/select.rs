@@ -5,6 +5,9 @@ use symcoll_core::{Algorithm, CallKind};
 
 use crate::Call;
 
+/// Inputs and outputs of this many bytes each, over all ranks, outgrow a usual last-level cache.
+const UNCACHED: usize = 16 << 20;
+
 /// How to run one call.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -35,9 +38,11 @@ impl Plan {
 pub struct Table {
     /// Going direct or two-shot takes one more meeting. Above this, the saving pays for it.
     break_even: usize,
-    /// Up to these, a broadcast and a reduce_scatter are staged even on symmetric memory.
+    /// Up to these, a broadcast, a reduce_scatter and a scan that is not in place are staged, even on
+    /// symmetric memory.
     staged_broadcast: usize,
     staged_share: usize,
+    staged_scan: usize,
     forced: Option<Algorithm>,
     tile: usize,
     piece: usize,
@@ -55,6 +60,8 @@ impl Table {
         Self {
             staged_broadcast: table.staged_broadcast.max(cached),
             staged_share: table.staged_share.max(cached / size),
+            // A direct scan stores to its peers with vectors, which is slow until they bypass the cache.
+            staged_scan: table.staged_scan.max(UNCACHED / size),
             ..table
         }
     }
@@ -71,7 +78,15 @@ impl Table {
         let piece = tile / peers / LINE * LINE;
         let break_even = meeting / peers;
         // A sender whose message fits in its packet waits for nobody.
-        Self { break_even, staged_broadcast: tile, staged_share: break_even, forced, tile, piece }
+        Self {
+            break_even,
+            staged_broadcast: tile,
+            staged_share: break_even,
+            staged_scan: break_even,
+            forced,
+            tile,
+            piece,
+        }
     }
 
     /// The plan for `call`.
@@ -80,7 +95,9 @@ impl Table {
         let kind = call.collective.kind();
         let (direct, two_shot) = match self.forced {
             Some(forced) => (forced == Algorithm::Direct, forced == Algorithm::TwoShot),
-            None => (call.bytes > self.direct_above(kind), call.bytes > self.break_even),
+            None => {
+                (call.bytes > self.direct_above(kind, call.in_place), call.bytes > self.break_even)
+            }
         };
         // Only ranks that swap their blocks in place would overwrite what a peer has yet to read.
         let swaps = call.in_place && matches!(kind, CallKind::Alltoall | CallKind::Alltoallv);
@@ -95,11 +112,12 @@ impl Table {
     }
 
     #[inline(always)]
-    fn direct_above(&self, kind: CallKind) -> usize {
+    fn direct_above(&self, kind: CallKind, in_place: bool) -> usize {
         use CallKind::*;
         match kind {
             Broadcast => self.staged_broadcast,
             ReduceScatter | ReduceScatterv => self.staged_share,
+            Scan if !in_place => self.staged_scan,
             Gather => self.tile,
             Scatter => self.piece,
             _ => self.break_even,

@@ -39,7 +39,16 @@ impl Engine {
     pub fn new(group: Arc<Group>) -> Self {
         let (size, call) = (group.seats(), group.job.settings.first_call.saturating_sub(1));
         let (offers, pending) = (Vec::with_capacity(size), Vec::with_capacity(size));
-        Self { group, call, agreed: call, mover: Mover::new(size), offers, pending, has_traded: false, scratch: None }
+        Self {
+            group,
+            call,
+            agreed: call,
+            mover: Mover::new(size),
+            offers,
+            pending,
+            has_traded: false,
+            scratch: None,
+        }
     }
 
     /// The team.

@@ -119,7 +119,7 @@ impl<'a> Executor<'a> {
                 input,
                 output,
                 offers,
-has_traded,
+                has_traded,
             },
             mover,
             pending,

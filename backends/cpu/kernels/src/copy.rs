@@ -33,3 +33,15 @@ pub unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
     // SAFETY: the caller vouches for the bytes. The volatile read hides which function this is.
     unsafe { (&raw const MEMCPY).read_volatile()(target.cast(), source.cast(), bytes) };
 }
+
+/// Starts to fetch the line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch cannot fault, and changes nothing.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags));
+    }
+}

@@ -87,9 +87,16 @@ native! {
 }
 
 macro_rules! fp8 {
-    ($($type:ty)*) => {$(
+    ($($type:ty, |$code:ident| $half:expr, $scale:literal;)*) => {$(
         impl Lane for $type {
             type Wide = f32;
+
+            /// Through the bits of an `f16`, which processors widen by themselves.
+            #[inline(always)]
+            fn widen_all<const N: usize>(simd: impl Simd, lanes: [Self; N]) -> [f32; N] {
+                let halves = map(lanes, #[inline(always)] |Self($code)| f16::from_bits($half));
+                map(f16::widen_all(simd, halves), #[inline(always)] |wide| wide * $scale)
+            }
 
             #[inline(always)]
             fn widen(self) -> f32 {
@@ -104,7 +111,10 @@ macro_rules! fp8 {
     )*};
 }
 
-fp8!(F8E4M3 F8E5M2);
+fp8! {
+    F8E4M3, |code| if code & 0x7f == 0x7f { u16::MAX } else { (i16::from(code as i8) << 7) as u16 & 0xbf80 }, 256.0;
+    F8E5M2, |code| u16::from(code) << 8, 1.0;
+}
 
 // The conversions of `half` branch, and so do not vectorise.
 impl Lane for bf16 {

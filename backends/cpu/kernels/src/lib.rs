@@ -16,7 +16,7 @@ use symcoll_core::steps::Combine;
 use symcoll_core::{DType, F8E4M3, F8E5M2, Op, Simd, bf16, f16};
 
 pub use convert::{admit, finish};
-pub use copy::{LONG_COPY, copy};
+pub use copy::{LONG_COPY, copy, prefetch};
 pub use store::finish_streaming;
 
 use crate::fold::{And, Avg, Max, Min, Or, Prod, ScaledSum, Sum, Xor};

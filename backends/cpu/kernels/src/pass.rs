@@ -6,7 +6,10 @@ use symcoll_core::steps::{Combine, LINE};
 use crate::fold::Fold;
 use crate::lanes::{Accumulator, Lane, map};
 use crate::store::store;
-use crate::{Pass, Target, copy};
+use crate::{Pass, Target, copy, prefetch};
+
+/// Bytes by which a prefetch leads the loads.
+const AHEAD: usize = 2048;
 
 /// A reduction for one type and operator. The last argument is the factor of a scaled sum.
 pub type Body = unsafe fn(Level, &Pass, f64);
@@ -143,6 +146,12 @@ unsafe fn admit<T: Lane, F: Fold, const N: usize>(
     source: *const u8,
     factor: T::Wide,
 ) -> [T::Wide; N] {
+    // Converting takes so many instructions that the processor would not look far enough ahead.
+    if size_of::<T>() < size_of::<T::Wide>() {
+        for line in 0..size_of::<[T; N]>() / LINE {
+            prefetch(source.wrapping_add(AHEAD + line * LINE));
+        }
+    }
     // SAFETY: the caller vouches for these bytes, and any bytes are a valid `T`.
     let lanes = unsafe { source.cast::<[T; N]>().read_unaligned() };
     map(

@@ -107,13 +107,6 @@ impl<'a> Region<'a> {
     /// Starts to fetch the cache line at `offset`.
     #[inline(always)]
     pub fn prefetch(self, offset: usize) {
-        let address = self.start.wrapping_add(offset);
-        // SAFETY: a prefetch of any address has no effect but on timing.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        }
+        symcoll_kernels::prefetch(self.start.wrapping_add(offset));
     }
 }
