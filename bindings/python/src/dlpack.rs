@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -71,8 +73,19 @@ pub struct Taken<'py> {
 impl<'py> Taken<'py> {
     /// Takes `object` through its type's exchange table, if it has one, as torch does.
     pub fn quickly(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        // A failed look-up costs more than a small collective. A static type, such as NumPy's, never changes.
+        static HAS_NONE: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(null_mut());
+        let class = object.get_type_ptr();
+        if class == HAS_NONE.load(Relaxed) {
+            return Ok(None);
+        }
         let table =
             object.get_type().getattr_opt(intern!(object.py(), "__dlpack_c_exchange_api__"))?;
+        // SAFETY: the object keeps its type alive.
+        if table.is_none() && unsafe { ffi::PyType_GetFlags(class) } & ffi::Py_TPFLAGS_HEAPTYPE == 0
+        {
+            HAS_NONE.store(class, Relaxed);
+        }
         let Some(table) =
             table.and_then(|table| pointer::<ExchangeApi>(&table, c"dlpack_exchange_api"))
         else {
