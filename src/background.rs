@@ -10,8 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use symcoll_collectives::select::Table;
-use symcoll_core::Halted;
-use symcoll_core::lock;
+use symcoll_core::{Halted, lock};
 use symcoll_cpu::Engine;
 
 use crate::helper::Helper;

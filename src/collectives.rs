@@ -83,6 +83,14 @@ collectives! {
     /// Reduces block `j` of every rank's `input` into the `output` of rank `j`.
     fn reduce_scatter;
     /// [`Self::reduce_scatter`], with the result replacing this rank's block of `buffer`.
+    ///
+    /// ```
+    /// # let world = symcoll::init()?;
+    /// let mut votes = vec![1; world.size()];
+    /// world.reduce_scatter_in_place(&mut votes, symcoll::Op::Sum)?;
+    /// assert_eq!(votes[world.rank()], world.size() as i32);
+    /// # Ok::<(), symcoll::Error>(())
+    /// ```
     fn reduce_scatter_in_place;
     reduce_scatter_bytes(op: Op) => Collective::ReduceScatter(op);
 
@@ -103,6 +111,14 @@ collectives! {
     fn gather;
     /// [`Self::gather`]. The root passes its output, with its own block filled, and the others
     /// pass their inputs.
+    ///
+    /// ```
+    /// # let world = symcoll::init()?;
+    /// let mut ranks = vec![world.rank() as u32; if world.rank() == 0 { world.size() } else { 1 }];
+    /// world.gather_in_place(&mut ranks, 0)?;
+    /// assert!(world.rank() > 0 || ranks.into_iter().eq(0..world.size() as u32));
+    /// # Ok::<(), symcoll::Error>(())
+    /// ```
     fn gather_in_place;
     gather_bytes(root: usize) => Collective::Gather { root };
 
@@ -111,6 +127,14 @@ collectives! {
     fn scatter;
     /// [`Self::scatter`]. The root passes its input, where its own block stays, and the others
     /// pass their outputs.
+    ///
+    /// ```
+    /// # let world = symcoll::init()?;
+    /// let mut seeds = vec![7u64; if world.rank() == 0 { world.size() } else { 1 }];
+    /// world.scatter_in_place(&mut seeds, 0)?;
+    /// assert_eq!(seeds[0], 7);
+    /// # Ok::<(), symcoll::Error>(())
+    /// ```
     fn scatter_in_place;
     scatter_bytes(root: usize) => Collective::Scatter { root };
 

@@ -2,9 +2,8 @@
 
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread;
 
-use symcoll_core::lock;
+use symcoll_core::{lock, spawn};
 
 use crate::{Error, Result};
 
@@ -21,12 +20,7 @@ impl<T: Send + Sync + 'static> Helper<T> {
         let mut thread = lock(&self.0);
         if thread.is_none() {
             let (sender, owners) = mpsc::channel();
-            thread::Builder::new()
-                .name("symcoll-helper".into())
-                .spawn(move || owners.iter().for_each(|owner| work(&owner)))
-                .map_err(|error| {
-                    Error::Exhausted(format!("cannot start 1 more thread: {error}"))
-                })?;
+            spawn("helper", move || owners.iter().for_each(|owner| work(&owner)))?;
             *thread = Some(sender);
         }
         let sent = thread.as_ref().and_then(|thread| thread.send(Arc::clone(owner)).ok());

@@ -68,3 +68,7 @@ pub use window::{Signals, Slot, Window};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
+
+#[cfg(all(doctest, feature = "device"))]
+#[doc = include_str!("../docs/gpu.md")]
+struct Gpus;

@@ -68,12 +68,12 @@ impl Tickets<'_> {
     pub fn acquire(&self) -> Result<()> {
         let ((window, next), (_, own)) = ((self.words)(0)?, (self.words)(self.context.rank())?);
         let ticket = self.context.atomic(window.at(next), 0).fetch_add(1)?;
-        window.wait_until(own + 1, Cmp::Eq, ticket).map(drop)
+        window.wait_until(own.saturating_add(1), Cmp::Eq, ticket).map(drop)
     }
 
     pub fn try_acquire(&self) -> Result<bool> {
         let ((window, next), (_, own)) = ((self.words)(0)?, (self.words)(self.context.rank())?);
-        let ticket = window.fetch(own + 1)?;
+        let ticket = window.fetch(own.saturating_add(1))?;
         if self
             .context
             .atomic(window.at(next), 0)
@@ -83,14 +83,14 @@ impl Tickets<'_> {
             return Ok(true);
         }
         // A test fails if the holder has died, which a caller that keeps trying needs to know.
-        window.test(own + 1, Cmp::Ne, ticket).map(|_| false)
+        window.test(own.saturating_add(1), Cmp::Ne, ticket).map(|_| false)
     }
 
     pub fn release(&self) -> Result<()> {
         self.context.quiet()?;
         (0..self.context.size()).try_for_each(|rank| {
             let (window, first) = (self.words)(rank)?;
-            self.context.signal_op(window.at(first + 1), Signal::Add(1), rank)
+            self.context.signal_op(window.at(first.saturating_add(1)), Signal::Add(1), rank)
         })
     }
 }

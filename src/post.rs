@@ -2,12 +2,12 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use symcoll_collectives::mailbox::{Mailbox, Receipt, Storage, Ticket};
-use symcoll_core::Halted;
-use symcoll_core::lock;
+use symcoll_core::{Halted, lock};
 use symcoll_cpu::{Group, SharedPipes};
 
 use crate::Result;

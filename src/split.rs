@@ -1,5 +1,7 @@
 //! Making teams out of teams.
 
+use std::cell::Cell;
+
 use bytemuck::{Zeroable, cast_slice, pod_read_unaligned};
 use symcoll_core::{CallKind, Signature};
 use symcoll_cpu::Engine;
@@ -75,13 +77,20 @@ impl Context {
         let absent =
             || Error::Invalid(format!("subteam: rank {} is not on its own list", self.rank()));
         ranks.contains(&self.rank()).then_some(()).ok_or_else(absent)?;
+        // A report says where to write, so no stray message with this tag may pass for one.
+        let round = Cell::new(0);
         let gather = |own: &[Report]| {
-            let list = Signature::new(CallKind::Split).list(ranks);
+            let list =
+                Signature::new(CallKind::Split).list(ranks).count(round.replace(round.get() + 1));
             let message = [cast_slice(&list.0), cast_slice::<_, u8>(own)].concat();
             ranks.iter().try_for_each(|&rank| self.send(&message, rank, tag))?;
             let (mut reports, mut answer) = (vec![Report::zeroed(); self.size()], message.clone());
             for &rank in ranks {
-                self.recv(&mut answer, rank, tag)?;
+                if self.recv(&mut answer, rank, tag)?.count != message.len() {
+                    self.abort(&format!(
+                        "subteam: rank {rank} had sent another message with tag {tag}"
+                    ));
+                }
                 let (theirs, report) = answer.split_at(size_of_val(&list));
                 let theirs = Signature(pod_read_unaligned(theirs));
                 if theirs != list {

@@ -79,7 +79,7 @@ impl Collective<'_> {
             .iter()
             .try_fold(0usize, |sum, &count| sum.checked_add(count))
         {
-            Some(total) if counts.len() == size => Ok(total),
+            Some(total) if counts.len() == size && rank < size => Ok(total),
             Some(_) => Err(Error::invalid(format_args!(
                 "{kind}: a team of {size} needs {size} counts, not {}",
                 counts.len()

@@ -107,8 +107,15 @@ impl Table {
     }
 
     /// The sizes at which a choice changes.
-    pub fn thresholds(&self) -> [usize; 5] {
-        [self.break_even, self.tile, self.piece, self.staged_broadcast, self.staged_share]
+    pub fn thresholds(&self) -> [usize; 6] {
+        [
+            self.break_even,
+            self.tile,
+            self.piece,
+            self.staged_broadcast,
+            self.staged_share,
+            self.staged_scan,
+        ]
     }
 
     #[inline(always)]

@@ -35,3 +35,23 @@ pub use signature::{CallKind, Signature};
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// Starts one of the library's own threads.
+pub fn spawn(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<std::thread::JoinHandle<()>> {
+    let thread = std::thread::Builder::new().name(format!("symcoll-{name}")).spawn(work);
+    thread.map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))
+}
+
+/// [`spawn`] for a thread that runs none of the program's code, nor its signal handlers.
+pub fn spawn_quietly(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<std::thread::JoinHandle<()>> {
+    spawn(name, || {
+        let _ = nix::sys::signal::SigSet::all().thread_block();
+        work();
+    })
+}

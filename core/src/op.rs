@@ -2,7 +2,8 @@
 
 use crate::{DType, Error, Result};
 
-/// How a reduction combines the ranks' elements: always in rank order, so the bits never vary.
+/// How a reduction combines the ranks' elements: in rank order, host by host. The bits depend only
+/// on which ranks share a host.
 ///
 /// Floats narrower than `f32` accumulate in `f32` and round once. Integers wrap.
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumDiscriminants)]

@@ -133,12 +133,19 @@ pub trait Steps {
     fn wait(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted>;
 
     /// Runs `body` for each of `ranks` as it reaches `stage`, in any order. Bodies only copy.
+    ///
+    /// A device, whose stream has one order, waits for them all first.
     fn each_arrival(
         &mut self,
         ranks: Range<usize>,
         stage: Stage,
-        body: impl FnMut(&mut Self, usize),
-    ) -> Result<(), Halted>;
+        mut body: impl FnMut(&mut Self, usize),
+    ) -> Result<(), Halted> {
+        self.wait(ranks.clone(), stage)?;
+        let me = self.rank();
+        ranks.filter(|&rank| rank != me).for_each(|rank| body(self, rank));
+        Ok(())
+    }
 
     /// Ends a call in which every rank's slots were last used by their readers. All ranks call it.
     fn leave_slots(&mut self) {}

@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use symcoll_collectives::{Call, Lengths};
-use symcoll_core::lock;
 use symcoll_core::steps::Area;
-use symcoll_core::{CallKind, Signature};
-use symcoll_device::{MAX_RANKS, Offers};
+use symcoll_core::{CallKind, Signature, lock};
+use symcoll_device::{Inside, MAX_RANKS, Offers};
 
 use super::runner::Turn;
 use super::team::Order;
@@ -96,11 +95,8 @@ impl DeviceTeam {
         let Order { host, calls, last_stream } = &mut *lock(&self.order);
         *calls += 1;
         let offers = &|areas: &[Area]| self.offers(areas, &buffers);
-        // The staging memory can be in one call at a time.
-        let followed =
-            last_stream.replace(stream.clone()).map_or(Ok(()), |last| stream.follow(&last));
         let turn = Turn { call, number: *calls, buffers: buffers.clone(), host, offers, stream };
-        self.or_abort(followed.and_then(|()| self.runner.collective(&turn)))
+        self.or_abort(follow(last_stream, stream).and_then(|()| self.runner.collective(&turn)))
     }
 
     /// Where each rank has the offered `areas` mapped, if they are symmetric.
@@ -114,4 +110,14 @@ impl DeviceTeam {
         }
         Some(offers)
     }
+}
+
+/// The staging memory can be in one call at a time. A capture runs nothing, and so takes no turn.
+fn follow(last: &mut Option<Stream>, stream: &Stream) -> Result<()> {
+    if last.as_ref().is_some_and(|last| last.raw() == stream.raw())
+        || stream.device().is_capturing(stream)?
+    {
+        return Ok(());
+    }
+    last.replace(stream.clone()).map_or(Ok(()), |last| stream.follow(&last))
 }

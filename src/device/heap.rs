@@ -6,14 +6,14 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use range_alloc::RangeAllocator;
-use symcoll_core::lock;
-use symcoll_core::{CallKind, Signature};
-use symcoll_device::{Allocation, Device, Export, MAX_RANKS, MAX_SEGMENTS, Stream};
+use symcoll_core::{CallKind, Signature, lock};
+use symcoll_device::{Allocation, Device, Export, Inside, MAX_RANKS, MAX_SEGMENTS, Stream};
 
 use crate::{Error, JobId, Result, Team};
 

@@ -1,6 +1,6 @@
 //! Teams of GPUs or NPUs, with the feature `hip`, `cuda` or `acl`.
 //!
-//! Every call puts work on a stream and returns at once. Errors in that work, such as a dead peer,
+//! Every call puts work on a stream and returns at once, unless the team spans hosts. Errors in that work, such as a dead peer,
 //! release its stream and come from [`DeviceTeam::synchronize`] or from the next call.
 //!
 //! ```no_run

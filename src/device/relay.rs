@@ -5,18 +5,18 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
-use symcoll_core::{lock, with_type};
+use bytemuck::{Pod, Zeroable, bytes_of};
+use symcoll_core::{lock, spawn_quietly};
 use symcoll_device::calls::{Atomic, Change, Element, Number, OUT_OF_BOUNDS, OneSided, Transfer};
-use symcoll_device::{Allocation, Operation, Stream};
+use symcoll_device::{Allocation, Inside, Operation, Stream};
 
 use super::heap::{Heap, agree};
 use super::runner::{Runner, Target, Turn};
 use super::{Backend, DeviceTeam};
-use crate::{Buffers, Cause, Context, DType, Error, Result, Scalar, Team};
+use crate::{Buffers, Cause, Context, DType, Error, Result, Team};
 
 /// The tags of requests, of the bytes that follow a put's, and of replies.
 const REQUEST: u64 = 0;
@@ -77,12 +77,7 @@ impl Relay {
             let (stream, earlier) = (alone.stream()?, device.allocate(size_of::<u64>())?);
             let post = Arc::new(Post { alone, team: host.context(), messages, segments });
             let served = Arc::clone(&post);
-            let agent = thread::Builder::new()
-                .name("symcoll-agent".into())
-                .spawn(move || served.serve(&stream, &earlier));
-            let agent = agent.map_err(|error| {
-                Error::Exhausted(format!("cannot start 1 more thread: {error}"))
-            })?;
+            let agent = spawn_quietly("agent", move || served.serve(&stream, &earlier))?;
             Ok(Self { post, turn: Mutex::default(), agent: Some(agent) })
         };
         agree(host, start())
@@ -295,15 +290,7 @@ impl Post {
 
 /// The bits of `number` as a `dtype`, once `stream` has come to it.
 fn known(number: Number, dtype: DType, stream: &Stream) -> Result<u64> {
-    let mut word = 0u64;
-    if number.known().is_none() {
-        stream
-            .download(&mut bytes_of_mut(&mut word)[..number.kind.dtype().size()], number.address)?;
-    }
-    let bits = number.known().unwrap_or(
-        with_type!(number.kind.dtype(), T in scalars => T::from_word(word).to_word(), word),
-    );
-    Ok(Number { bits, ..number }.converted(dtype).bits)
+    number.resolve(dtype, |bytes, address| stream.download(bytes, address))
 }
 
 fn locate(element: Element, count: u64, stream: &Stream) -> Result<u64> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use symcoll_collectives::Call;
 use symcoll_core::steps::Area;
 use symcoll_device::calls::OneSided;
-use symcoll_device::{Offers, Operation, Stream};
+use symcoll_device::{Inside, Offers, Operation, Stream};
 
 use super::Backend;
 use super::heap::Heap;

@@ -3,10 +3,9 @@
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::time::{Duration, Instant};
 
-use symcoll_core::lock;
-use symcoll_core::{CallKind, Signature};
+use symcoll_core::{CallKind, Signature, lock};
 use symcoll_cpu::Group;
-use symcoll_device::{Allocation, Device, MAX_RANKS};
+use symcoll_device::{Allocation, Device, Inside, MAX_RANKS};
 
 use super::array::Owner;
 use super::heap::{Heap, agree};

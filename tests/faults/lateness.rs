@@ -1,6 +1,7 @@
 //! Ranks that are late, stopped or interrupted.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal::{self, SIGCONT, SIGINT, SIGSTOP, SIGUSR1};

@@ -13,6 +13,7 @@ mod fork;
 #[cfg(feature = "fabric")]
 mod hosts;
 mod lateness;
+mod misuse;
 mod resources;
 mod soak;
 mod start_up;

@@ -39,7 +39,7 @@ impl Device for Npu {
         };
         let memory = Owned::create(self, |api| api.free, allocate)
             .map_err(|error| self.lacking(bytes, error))?;
-        Ok(Allocation::new(self, memory.handle().addr() as u64, (Idle(self), memory)))
+        Ok(Allocation::new(memory.handle().addr() as u64, (Idle(self), memory)))
     }
 
     fn share(&'static self, bytes: usize, importers: &[u64]) -> Result<(Allocation, Ticket)> {
@@ -210,7 +210,6 @@ impl Npu {
             let mapping = Owned::create(self, |api| api.unmap, map)?;
             // They are dropped in this order, which is the one that the reference demands.
             Ok(Allocation::new(
-                self,
                 range.handle().addr() as u64,
                 (Idle(self), mapping, physical, range),
             ))

@@ -110,8 +110,10 @@ impl Hands {
     }
 
     fn number<T: Scalar>(&self, number: Number) -> Result<T> {
-        let read = |address| with_type!(number.kind.dtype(), Given in scalars => Ok(self.read::<Given>(Spot::own(address), 1)?[0].to_word()), Ok(0));
-        let bits = number.known().map_or_else(|| read(number.address), Ok)?;
-        Ok(T::from_word(Number { bits, ..number }.converted(T::DTYPE).bits))
+        let read = |bytes: &mut [u8], address| {
+            self.read::<u8>(Spot::own(address), bytes.len())
+                .map(|read| bytes.copy_from_slice(&read))
+        };
+        number.resolve(T::DTYPE, read).map(T::from_word)
     }
 }

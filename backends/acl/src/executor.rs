@@ -237,19 +237,6 @@ impl Steps for Executor<'_> {
         })
     }
 
-    /// A stream has one order, so it waits for all of them first.
-    fn each_arrival(
-        &mut self,
-        ranks: Range<usize>,
-        stage: Stage,
-        mut body: impl FnMut(&mut Self, usize),
-    ) -> Result<(), Halted> {
-        self.wait(ranks.clone(), stage)?;
-        let me = self.rank();
-        ranks.filter(|&rank| rank != me).for_each(|rank| body(self, rank));
-        Ok(())
-    }
-
     fn fail(&mut self, cause: Cause) -> Halted {
         self.member.group.fail(self.site(), cause)
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use symcoll_core::{DType, OpKind, Result};
 use symcoll_cpu::Group;
-use symcoll_device::{Device, MAX_RANKS, Operation};
+use symcoll_device::{Device, Inside, MAX_RANKS, Operation};
 
 use crate::executor::Course;
 use crate::hands::Hands;

@@ -7,7 +7,7 @@
 use strum::VariantArray;
 use symcoll_core::steps::Combine;
 use symcoll_core::{DType, Op, OpKind, Result, reference};
-use symcoll_device::{Device, Stream};
+use symcoll_device::{Device, Inside, Stream};
 
 use crate::Npu;
 use crate::queue::Spot;

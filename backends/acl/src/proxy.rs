@@ -4,13 +4,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use symcoll_core::steps::LINE;
-use symcoll_core::{Cause, Error, Result, lock};
+use symcoll_core::{Cause, Error, Result, lock, spawn_quietly};
 use symcoll_cpu::{Site, Vigil};
-use symcoll_device::{Allocation, Device, MAX_RANKS, Stream};
+use symcoll_device::{Allocation, Device, Inside, MAX_RANKS, Stream};
 
 use crate::hands::Hands;
 use crate::queue::{Queue, Spot, Until};
@@ -62,10 +62,7 @@ impl Proxy {
             vigils,
             meeting,
         };
-        let thread =
-            thread::Builder::new().name("symcoll-proxy".into()).spawn(move || worker.run(npu));
-        let thread = thread
-            .map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))?;
+        let thread = spawn_quietly("proxy", move || worker.run(npu))?;
         Ok(Self { shared, thread: Some(thread), words })
     }
 

@@ -11,9 +11,9 @@ use symcoll_core::{Cause, Halted, Signature};
 use symcoll_kernels::{Kernel, finish_streaming};
 
 use crate::control::Member;
-use crate::engine::Stragglers;
 use crate::memory::{Lines, Mover, Region};
 use crate::protocol::{Entry, Offer};
+use crate::stragglers::Stragglers;
 use crate::waiting::Watch;
 use crate::{Engine, Group};
 

@@ -3,12 +3,12 @@
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use symcoll_core::limits::MAX_TEAMS;
 use symcoll_core::rendezvous::{Identity, Meeting};
 use symcoll_core::steps::Platform;
-use symcoll_core::{Error, Result, Settings};
+use symcoll_core::{Error, Result, Settings, lock};
 use symcoll_kernels::Processor;
 
 use crate::control::Layout;
@@ -97,7 +97,6 @@ pub struct Job {
     pub(crate) last_cache: usize,
     teams: Mutex<Vec<Weak<Group>>>,
     roster: Arc<Mapping>,
-    _keeper: Keeper,
 }
 
 impl Job {
@@ -125,13 +124,17 @@ impl Job {
         let file = Arc::new(SharedFile::from(file));
         let (first_cache, last_cache) = cores::caches();
 
-        let (roster, keeper, heap, reservation) = meeting.agree((|| {
+        let (roster, heap, reservation) = meeting.agree((|| {
             let roster =
                 Arc::new(Mapping::new(&file, roster_bytes).map_err(lacking("address space"))?);
             let keeper = Keeper::start(Arc::clone(&roster), rank * size_of::<Presence>())
                 .map_err(lacking("a thread with a robust futex"))?;
             let ranks = Arc::clone(&roster);
-            let has_ended = Box::new(move |rank| row(&ranks, rank).has_ended());
+            // Peers reuse what an ended rank held, so this one has not ended while it holds any block.
+            let has_ended = Box::new(move |rank| {
+                let _alive = &keeper;
+                row(&ranks, rank).has_ended()
+            });
             let heap = Arc::new(Heap::new(
                 file,
                 (rank, world_rank),
@@ -141,7 +144,7 @@ impl Job {
             ));
             let reservation = heap.reserve(Layout::new(size).bytes, size)?;
             row(&roster, rank).fill(&settings, &reservation, first_cache);
-            Ok((roster, keeper, heap, reservation))
+            Ok((roster, heap, reservation))
         })())?;
 
         let rows = Vec::from_iter((0..size).map(|rank| row(&roster, rank)));
@@ -177,7 +180,6 @@ impl Job {
             heap,
             last_cache,
             roster,
-            _keeper: keeper,
         };
         let bell = || Bell { roster: Arc::clone(&job.roster), seat: rank };
         job.placement.iter().try_for_each(|placement| placement.network.start(bell()))?;
@@ -209,7 +211,7 @@ impl Job {
 
     /// The teams that this rank is in.
     pub(crate) fn teams(&self) -> MutexGuard<'_, Vec<Weak<Group>>> {
-        let mut teams = self.teams.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut teams = lock(&self.teams);
         teams.retain(|team| team.strong_count() > 0);
         teams
     }

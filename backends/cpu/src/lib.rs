@@ -21,6 +21,7 @@ mod one_sided;
 mod pipes;
 mod protocol;
 mod shrink;
+mod stragglers;
 mod sync;
 mod vigil;
 mod waiting;

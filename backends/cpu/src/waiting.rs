@@ -112,7 +112,8 @@ impl Group {
 
     fn impatience(&self, watch: &dyn Watch, waited: Duration) -> Option<Cause> {
         let (rank, settings) = (self.rank(), &self.job.settings);
-        if (settings.interrupted)() {
+        // Unwinding from here would leave the caller's buffers on offer.
+        if std::panic::catch_unwind(settings.interrupted).unwrap_or(true) {
             return Some(Cause::Interrupted { rank });
         }
         let after = self.timeout();

@@ -4,7 +4,7 @@
 //! address of zero stands for none.
 
 use bytemuck::NoUninit;
-use symcoll_core::{DType, reference};
+use symcoll_core::{DType, Result, Scalar, reference, with_type};
 
 /// A [`DType`] that fills a word.
 #[derive(Clone, Copy, Default, NoUninit)]
@@ -40,6 +40,21 @@ impl Number {
     /// Its bits, unless they are in device memory.
     pub fn known(self) -> Option<u64> {
         (self.address == 0).then_some(self.bits)
+    }
+
+    /// Its bits as a `dtype`. `read` fills bytes from an address on the device.
+    pub fn resolve(
+        self,
+        dtype: DType,
+        read: impl FnOnce(&mut [u8], u64) -> Result<()>,
+    ) -> Result<u64> {
+        let (given, mut word) = (self.kind.dtype(), self.bits.to_le_bytes());
+        if self.known().is_none() {
+            read(&mut word[..given.size()], self.address)?;
+        }
+        let word = u64::from_le_bytes(word);
+        let bits = with_type!(given, T in scalars => T::from_word(word).to_word(), word);
+        Ok(Self { bits, ..self }.converted(dtype).bits)
     }
 
     /// The same value in another type, as a cast in C would give it. Its bits must be known.

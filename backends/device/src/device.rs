@@ -91,6 +91,11 @@ pub trait Device: Any + Send + Sync {
         Error::Exhausted(format!("device {} lacks {bytes} bytes: {cause}", self.ordinal()))
     }
 
+    /// Whether what is put on `stream` is being recorded.
+    fn is_capturing(&self, _: &Stream) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Records what `enqueue` puts on `stream`, instead of running it.
     fn capture(
         &'static self,
@@ -103,29 +108,19 @@ pub trait Device: Any + Send + Sync {
 
 /// Device memory: this process's own, or another's mapped here. Freeing it may wait for the device.
 pub struct Allocation {
-    device: &'static dyn Device,
     address: u64,
     _owner: Box<dyn Send + Sync>,
 }
 
 impl Allocation {
     /// The memory at `address`, which dropping `owner` frees.
-    pub fn new(
-        device: &'static dyn Device,
-        address: u64,
-        owner: impl Send + Sync + 'static,
-    ) -> Self {
-        Self { device, address, _owner: Box::new(owner) }
+    pub fn new(address: u64, owner: impl Send + Sync + 'static) -> Self {
+        Self { address, _owner: Box::new(owner) }
     }
 
     /// Its first byte.
     pub fn address(&self) -> u64 {
         self.address
-    }
-
-    /// The device that holds it, or that it is mapped for.
-    pub fn device(&self) -> &'static dyn Device {
-        self.device
     }
 }
 

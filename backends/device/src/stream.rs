@@ -39,34 +39,9 @@ impl Stream {
         self.raw
     }
 
-    /// The device that it belongs to.
-    pub fn device(&self) -> &'static dyn Device {
-        self.device
-    }
-
     /// Waits for its work.
     pub fn synchronize(&self) -> Result<()> {
         self.device.drain(self)
-    }
-
-    /// Makes later work on this stream wait for what `earlier` holds now.
-    pub fn follow(&self, earlier: &Self) -> Result<()> {
-        if self.raw == earlier.raw { Ok(()) } else { self.device.order(earlier, self) }
-    }
-
-    /// Copies to device memory after the stream's work, and waits for that.
-    pub fn upload(&self, target: u64, source: &[u8]) -> Result<()> {
-        self.in_turn(source.len(), || self.device.upload(target, source, self))
-    }
-
-    /// Copies from device memory after the stream's work, and waits for that.
-    pub fn download(&self, target: &mut [u8], source: u64) -> Result<()> {
-        self.in_turn(target.len(), || self.device.download(target, source, self))
-    }
-
-    /// Zeroes device memory after the stream's work, and waits for that.
-    pub fn zero(&self, target: u64, bytes: usize) -> Result<()> {
-        self.in_turn(bytes, || self.device.zero(target, bytes, self))
     }
 
     /// Records what `enqueue` puts on this stream, instead of running it. Only a GPU can.
@@ -74,12 +49,52 @@ impl Stream {
         let mut enqueue = Some(enqueue);
         self.device.capture(self, &mut || enqueue.take().map_or(Ok(()), |enqueue| enqueue()))
     }
+}
 
-    /// A copy may hold the driver while it waits, and so keep a peer's thread from launching what
-    /// the stream is waiting for. So the stream is drained first.
-    fn in_turn(&self, bytes: usize, copy: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.synchronize().and_then(|()| if bytes == 0 { Ok(()) } else { copy() })
+/// What only the library may do with a stream, as it reaches any address. `symcoll` does not export it.
+pub trait Inside {
+    /// The device that it belongs to.
+    fn device(&self) -> &'static dyn Device;
+
+    /// Makes later work on this stream wait for what `earlier` holds now.
+    fn follow(&self, earlier: &Self) -> Result<()>;
+
+    /// Copies to device memory after the stream's work, and waits for that.
+    fn upload(&self, target: u64, source: &[u8]) -> Result<()>;
+
+    /// Copies from device memory after the stream's work, and waits for that.
+    fn download(&self, target: &mut [u8], source: u64) -> Result<()>;
+
+    /// Zeroes device memory after the stream's work, and waits for that.
+    fn zero(&self, target: u64, bytes: usize) -> Result<()>;
+}
+
+impl Inside for Stream {
+    fn device(&self) -> &'static dyn Device {
+        self.device
     }
+
+    fn follow(&self, earlier: &Self) -> Result<()> {
+        if self.raw == earlier.raw { Ok(()) } else { self.device.order(earlier, self) }
+    }
+
+    fn upload(&self, target: u64, source: &[u8]) -> Result<()> {
+        in_turn(self, source.len(), || self.device.upload(target, source, self))
+    }
+
+    fn download(&self, target: &mut [u8], source: u64) -> Result<()> {
+        in_turn(self, target.len(), || self.device.download(target, source, self))
+    }
+
+    fn zero(&self, target: u64, bytes: usize) -> Result<()> {
+        in_turn(self, bytes, || self.device.zero(target, bytes, self))
+    }
+}
+
+/// A copy may hold the driver while it waits, and so keep a peer's thread from launching what
+/// the stream is waiting for. So the stream is drained first.
+fn in_turn(stream: &Stream, bytes: usize, copy: impl FnOnce() -> Result<()>) -> Result<()> {
+    stream.synchronize().and_then(|()| if bytes == 0 { Ok(()) } else { copy() })
 }
 
 /// Puts captured work on a stream.
@@ -96,7 +111,12 @@ impl From<Replay> for Graph {
 
 impl Graph {
     /// Puts the work on `stream`.
-    pub fn launch(&self, stream: &Stream) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// The teams and arrays that it uses must live until it is done, and it must not run at the same
+    /// time as those teams' other collectives.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         self.0(stream)
     }
 }

@@ -8,8 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::SigSet;
-use symcoll_core::{Error, Result, lock};
+use symcoll_core::{Result, lock, spawn_quietly};
 use symcoll_cpu::{Abroad, Bell, Network};
 
 use crate::frame::Request;
@@ -42,7 +41,7 @@ impl Network for Handle {
     fn start(&self, bell: Bell) -> Result<()> {
         let (server, node) = (Arc::clone(&self.0), Arc::clone(&self.0.node));
         let _ = node.bell.set(bell);
-        *lock(&self.0.thread) = Some(spawn("symcoll-server", move || server.run())?);
+        *lock(&self.0.thread) = Some(spawn_quietly("server", move || server.run())?);
         crate::exit::register(&self.0);
         let changed = |node: &Node, peer| {
             node.ring();
@@ -55,7 +54,7 @@ impl Network for Handle {
             node.ring();
             node.wake_server();
         };
-        spawn("symcoll-lifelines", move || node.lifelines.watch(|peer| changed(&node, peer)))
+        spawn_quietly("lifelines", move || node.lifelines.watch(|peer| changed(&node, peer)))
             .map(drop)
     }
 
@@ -151,13 +150,4 @@ impl Server {
             }
         }
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let thread = thread::Builder::new().name(name.into()).spawn(|| {
-        // The program's handlers belong on the program's threads.
-        let _ = SigSet::all().thread_block();
-        work();
-    });
-    thread.map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))
 }

@@ -3,11 +3,11 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::hash::Hash;
 use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::{env, fs};
 
 use siphasher::sip128::{Hasher128, SipHasher13};
-use symcoll_core::{Error, Result};
+use symcoll_core::{Error, Result, lock};
 use symcoll_device::loader::{Function, Handle};
 use symcoll_device::table;
 
@@ -123,7 +123,7 @@ pub(crate) fn cached(
 ) -> Result<Vec<u8>> {
     // Of several ranks in one process, the first compiles for all.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = lock(&ONE_AT_A_TIME);
 
     let (rtc, mut version) = (Rtc::get(vendor)?, [0; 2]);
     // SAFETY: it fills two integers.

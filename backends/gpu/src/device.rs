@@ -23,7 +23,7 @@ impl Device for Gpu {
     }
 
     fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
-        self.memory(bytes, false).map(|memory| self.allocation(memory))
+        self.memory(bytes, false).map(allocation)
     }
 
     fn share(&'static self, bytes: usize, _: &[u64]) -> Result<(Allocation, Ticket)> {
@@ -32,7 +32,7 @@ impl Device for Gpu {
         self.enter(|driver| unsafe {
             call!(driver, driver.common.export, &mut exported, memory.handle())
         })?;
-        Ok((self.allocation(memory), exported.0))
+        Ok((allocation(memory), exported.0))
     }
 
     fn import(&'static self, export: &Export) -> Result<Allocation> {
@@ -46,7 +46,7 @@ impl Device for Gpu {
                 constants::LAZY_PEER_ACCESS
             )
         };
-        Owned::create(self, |api| api.close_import, import).map(|memory| self.allocation(memory))
+        Owned::create(self, |api| api.close_import, import).map(allocation)
     }
 
     /// Memory that was imported, and is on a device that this process has not opened, enables it itself.
@@ -107,9 +107,18 @@ impl Device for Gpu {
         })
     }
 
-    /// Between a capture and anything else there is no order to make.
+    fn is_capturing(&self, stream: &Stream) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: it fills one integer.
+        self.enter(|driver| unsafe {
+            call!(driver, driver.common.capture_status, handle(stream.raw()), &mut status)
+        })?;
+        Ok(status != 0)
+    }
+
+    /// An event would become part of a capture, which has run nothing yet.
     fn order(&'static self, earlier: &Stream, later: &Stream) -> Result<()> {
-        if self.is_capturing(later)? || self.is_capturing(earlier)? {
+        if self.is_capturing(earlier)? {
             return Ok(());
         }
         // SAFETY: both streams are live, and an event may be destroyed while it is waited for.
@@ -207,10 +216,6 @@ impl Gpu {
         Owned::create(self, |api| api.free, allocate).map_err(|error| self.lacking(bytes, error))
     }
 
-    fn allocation(&'static self, memory: Owned) -> Allocation {
-        Allocation::new(self, memory.handle().addr() as u64, memory)
-    }
-
     fn finish(
         &self,
         stream: &Stream,
@@ -218,13 +223,8 @@ impl Gpu {
     ) -> Result<()> {
         self.enter(|driver| enqueue(driver, handle(stream.raw()))).and_then(|()| self.drain(stream))
     }
+}
 
-    fn is_capturing(&self, stream: &Stream) -> Result<bool> {
-        let mut status = 0;
-        // SAFETY: it fills one integer.
-        self.enter(|driver| unsafe {
-            call!(driver, driver.common.capture_status, handle(stream.raw()), &mut status)
-        })?;
-        Ok(status != 0)
-    }
+fn allocation(memory: Owned) -> Allocation {
+    Allocation::new(memory.handle().addr() as u64, memory)
 }

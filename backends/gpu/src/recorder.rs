@@ -180,19 +180,6 @@ impl Steps for Recorder<'_> {
         Ok(())
     }
 
-    /// Different threads run the bodies side by side, so little is lost by waiting for all first.
-    fn each_arrival(
-        &mut self,
-        ranks: Range<usize>,
-        stage: Stage,
-        mut body: impl FnMut(&mut Self, usize),
-    ) -> Result<(), Halted> {
-        self.wait(ranks.clone(), stage)?;
-        let me = self.rank();
-        ranks.filter(|&rank| rank != me).for_each(|rank| body(self, rank));
-        Ok(())
-    }
-
     fn fail(&mut self, _: Cause) -> Halted {
         Halted
     }

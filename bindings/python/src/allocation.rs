@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use symcoll::{Context, Window};
+use symcoll_core::lock;
 
 use crate::dlpack;
 use crate::errors::{invalid, raise};
@@ -23,7 +24,7 @@ pub struct Allocation {
 static OWN: Mutex<BTreeMap<usize, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
 
 fn own() -> MutexGuard<'static, BTreeMap<usize, Weak<Allocation>>> {
-    OWN.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&OWN)
 }
 
 impl Allocation {

@@ -7,7 +7,8 @@ use symcoll_core::{CallKind, OpKind};
 
 use crate::device::{Devices, Site};
 use crate::errors::invalid;
-use crate::view::{Bytes, Class, Kind, View};
+use crate::kind::{Class, Kind};
+use crate::view::{Bytes, View};
 
 /// The arguments of `Team.collective`, as Python gives them.
 pub struct Arguments<'a, 'py> {

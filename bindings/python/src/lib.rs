@@ -12,6 +12,7 @@ mod device_calls;
 #[allow(unsafe_code)]
 mod dlpack;
 mod errors;
+mod kind;
 mod one_sided;
 mod request;
 mod team;

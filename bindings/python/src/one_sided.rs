@@ -15,8 +15,9 @@ use symcoll_core::with_type;
 use crate::allocation::Allocation;
 use crate::device_calls::Symmetric;
 use crate::errors::{invalid, raise, waiting};
+use crate::kind::{Class, Kind};
 use crate::team::Team;
-use crate::view::{Class, Kind, View};
+use crate::view::View;
 
 /// Copies this long let other Python threads run.
 const LONG: usize = 64 << 10;

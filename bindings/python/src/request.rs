@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use symcoll::{Error, Receipt};
+use symcoll_core::lock;
 
 use crate::errors::{in_handler, invalid, raise, waiting};
 use crate::view::View;
@@ -73,7 +74,7 @@ impl Request {
         if in_handler() && !self.done() {
             return Err(Error::Invalid("a signal handler cannot wait for a request".into()));
         }
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         state.settle(true);
         state.outcome.clone()
     }
@@ -118,7 +119,7 @@ impl Drop for Request {
         {
             let views =
                 std::mem::take(self.views.get_mut().unwrap_or_else(PoisonError::into_inner));
-            ABANDONED.lock().unwrap_or_else(PoisonError::into_inner).push((pending, views));
+            lock(&ABANDONED).push((pending, views));
         }
     }
 }

@@ -26,7 +26,7 @@ class Collectives(Generic[Result]):
         return self._call("barrier")
 
     def allreduce(self, data: Array, out: Array = None, *, op: Op = "sum") -> Result:
-        """Reduces every rank's `data`, element by element and in rank order, onto every rank."""
+        """Reduces every rank's `data`, element by element, onto every rank."""
         return self._call("allreduce", data, out, op)
 
     def reduce(self, data: Array, out: Array = None, *, root: int, op: Op = "sum") -> Result:

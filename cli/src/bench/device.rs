@@ -77,7 +77,9 @@ impl Workspace {
         }
         self.team.synchronize(&self.stream).and_then(|()| world.barrier())?;
         let started = Instant::now();
-        graphs.last().map_or_else(enqueue, |graph| graph.1.launch(&self.stream))?;
+        // SAFETY: the workspace holds the team and the arrays, and has only this stream.
+        #[allow(unsafe_code)]
+        graphs.last().map_or_else(enqueue, |graph| unsafe { graph.1.launch(&self.stream) })?;
         self.team.synchronize(&self.stream)?;
         let elapsed = started.elapsed();
         world.barrier().map(|()| elapsed.as_secs_f64() * 1e6 / calls.max(1) as f64)

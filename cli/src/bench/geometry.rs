@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use symcoll::Team;
-use symcoll::{Collective, Op};
+use symcoll::{Collective, Op, Team};
 use symcoll_core::hosts::Hosts;
 use symcoll_core::reference::Order;
 

@@ -1,6 +1,7 @@
 //! Reads a rank's identity from what its launcher put in the environment.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fs};
 
 use super::venue::first_in_list;

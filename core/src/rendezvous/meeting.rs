@@ -251,7 +251,8 @@ fn died(rank: usize) -> Error {
 }
 
 fn is_same_user(socket: &OwnedFd) -> bool {
-    use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+    use nix::sys::socket::getsockopt;
+    use nix::sys::socket::sockopt::PeerCredentials;
     getsockopt(socket, PeerCredentials)
         .is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
 }

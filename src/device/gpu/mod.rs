@@ -10,11 +10,10 @@ use std::sync::Arc;
 
 use bytemuck::{Zeroable, bytes_of};
 use symcoll_collectives::select::Table;
-use symcoll_core::lock;
 use symcoll_core::steps::tile_capacity;
-use symcoll_core::{CallKind, Signature};
+use symcoll_core::{CallKind, Signature, lock};
 use symcoll_cpu::Group;
-use symcoll_device::{Allocation, Device, MAX_RANKS};
+use symcoll_device::{Allocation, Device, Inside, MAX_RANKS};
 use symcoll_gpu::layout::{self, LANE};
 use symcoll_gpu::{Gpu, HostStatus};
 

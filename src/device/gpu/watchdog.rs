@@ -9,14 +9,14 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use symcoll_core::Signature;
+use symcoll_core::{Signature, spawn_quietly};
 use symcoll_cpu::{Group, Site, Vigil};
 use symcoll_device::MAX_RANKS;
 use symcoll_device::calls::OUT_OF_BOUNDS;
 use symcoll_gpu::HostStatus;
 use symcoll_gpu::layout::{NONE, Status, join_signature};
 
-use crate::{Cause, Error, Result};
+use crate::{Cause, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 
@@ -41,9 +41,7 @@ impl Watchdog {
                 let _ = shared.check();
             }
         };
-        let thread = thread::Builder::new().name("symcoll-watchdog".into()).spawn(run);
-        let thread = thread
-            .map_err(|error| Error::Exhausted(format!("cannot start 1 more thread: {error}")))?;
+        let thread = spawn_quietly("watchdog", run)?;
         Ok(Self { watch, thread: Some((stop, thread)) })
     }
 }

@@ -50,7 +50,8 @@ macro_rules! require {
     };
 }
 
-pub(crate) use {invalid, require};
+pub(crate) use invalid;
+pub(crate) use require;
 
 /// A pointer through which a function returns a value.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;

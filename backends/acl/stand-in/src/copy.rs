@@ -1,7 +1,8 @@
 //! Copying and filling memory.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::address_space::{Place, Span};
 use crate::allocation::{DIRT, WORD_DIRT};

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::call::{
     CONTEXT_NULL, Failure, Out, PARAMETER_INVALID, REPEAT_INITIALIZE, Result, answer, call,

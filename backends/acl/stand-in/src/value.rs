@@ -1,7 +1,8 @@
 //! Writing a 64-bit word from a stream, and making a stream wait for one.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::address_space::Span;
 use crate::allocation::WORD_DIRT;

@@ -7,12 +7,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use rustix::param::page_size;
 use symcoll_core::arena::{Arena, SEGMENTS, segment_of, segment_range};
 use symcoll_core::limits::MAX_ALLOCATION;
-use symcoll_core::{Error, Result};
+use symcoll_core::{Error, Result, lock};
 
 use super::{Mapping, Region, Releases, SharedFile, fork};
 use crate::host;
@@ -161,11 +161,12 @@ impl Heap {
         self.has_detached.store(true, SeqCst);
         // Mapping a private page again would bring back what peers have written since.
         let is_shared = |at: &usize| !books.detached.iter().any(|done| done.contains(at));
-        let fresh: Vec<_> = pages.clone().step_by(page).filter(is_shared).collect();
-        books.detached.push(pages);
+        let fresh: Vec<_> = pages.step_by(page).filter(is_shared).collect();
         for run in fresh.chunk_by(|a, b| a + page == *b) {
-            let (mapping, part) = self.mapping(self.rank, run[0]..run[0] + run.len() * page)?;
+            let run = run[0]..run[0] + run.len() * page;
+            let (mapping, part) = self.mapping(self.rank, run.clone())?;
             mapping.detach(part)?;
+            books.detached.push(run);
         }
         Ok(())
     }
@@ -260,6 +261,6 @@ impl Heap {
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.books)
     }
 }

@@ -20,10 +20,9 @@ macro_rules! structs {
 structs! {
     fi_info {
         next: *mut fi_info, caps: u64, mode: u64, addr_format: u32, src_addrlen: usize, dest_addrlen: usize,
-        src_addr: Opaque, dest_addr: Opaque, handle: Opaque, tx_attr: *mut fi_tx_attr, rx_attr: Opaque,
+        src_addr: Opaque, dest_addr: Opaque, handle: Opaque, tx_attr: Opaque, rx_attr: Opaque,
         ep_attr: *mut fi_ep_attr, domain_attr: *mut fi_domain_attr, fabric_attr: *mut fi_fabric_attr
     }
-    fi_tx_attr { caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64, inject_size: usize }
     fi_ep_attr { r#type: c_int, protocol: u32, protocol_version: u32, max_msg_size: usize }
     fi_domain_attr {
         domain: Opaque, name: *mut c_char, threading: c_int, control_progress: c_int, data_progress: c_int,
@@ -85,10 +84,7 @@ structs! {
         recv: unsafe extern "C" fn(*mut fid_ep, *mut u8, usize, Opaque, u64, u64, u64, usize) -> isize,
         recvv: Opaque,
         recvmsg: Opaque,
-        send: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, Opaque, u64, u64, usize) -> isize,
-        sendv: Opaque,
-        sendmsg: Opaque,
-        inject: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, u64, u64) -> isize
+        send: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, Opaque, u64, u64, usize) -> isize
     }
 }
 

@@ -11,9 +11,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use nix::libc;
-use nix::sys::signal::SigSet;
 use symcoll::{Cause, Context, Error, Result};
-use symcoll_core::log;
+use symcoll_core::{log, spawn_quietly};
 
 use super::{Pe, or_end, run, symcoll_routine};
 
@@ -118,13 +117,8 @@ pub struct Watcher(Option<(Sender<()>, JoinHandle<()>)>);
 impl Watcher {
     pub fn start(world: Context) -> Result<Self> {
         let (stop, stopped) = channel();
-        let thread = thread::Builder::new().name("symcoll-shmem".into()).spawn(move || {
-            // The program's handlers belong on the program's threads.
-            let _ = SigSet::all().thread_block();
-            watch(&world, &stopped);
-        });
-        let lacking = |error| Error::Exhausted(format!("cannot start 1 more thread: {error}"));
-        thread.map(|thread| Self(Some((stop, thread)))).map_err(lacking)
+        spawn_quietly("shmem", move || watch(&world, &stopped))
+            .map(|thread| Self(Some((stop, thread))))
     }
 }
 

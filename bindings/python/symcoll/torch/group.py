@@ -1,12 +1,6 @@
 """Process groups: making their teams, and the two classes through which torch can call them."""
 
 import datetime
-import ipaddress
-import os
-import socket
-import zlib
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +9,11 @@ from torch._C._distributed_c10d import Backend, Store
 
 import symcoll
 from symcoll.torch.calls import Calls
+from symcoll.torch.meeting import join, subteam
 from symcoll.torch.work import Work
 
 NAME = "symcoll"
 _CPU = torch.device("cpu")
-
-# torch's own tags are 32 bits wide.
-_MEETING_TAG = 1 << 32
 
 
 class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
@@ -99,7 +91,7 @@ class DeviceBackend(Calls, Backend):
     ) -> "DeviceBackend | None":
         if self.team.rank not in ranks:
             return None
-        return _keep(DeviceBackend(_subteam(self.team, ranks, options._timeout), options._timeout))
+        return _keep(DeviceBackend(subteam(self.team, ranks, options._timeout), options._timeout))
 
     def start_coalescing(self) -> None:
         pass
@@ -134,51 +126,10 @@ def create(options: Any, _: object) -> ProcessGroup | DeviceBackend:
     try:
         world = team_of(dist.distributed_c10d._get_default_group())
     except (ValueError, RuntimeError):
-        team = _join(options.store, options.group_rank, options.group_size, options.timeout)
+        team = join(options.store, options.group_rank, options.group_size, options.timeout)
     else:
         # Within one job, every group recognises the symmetric memory of the others.
-        team = _subteam(world, options.global_ranks_in_group, options.timeout)
+        team = subteam(world, options.global_ranks_in_group, options.timeout)
     if torch.__version__ >= "2.14.0a0":
         return _keep(DeviceBackend(team, options.timeout))
     return ProcessGroup(team, options.store)
-
-
-def _subteam(
-    parent: symcoll.Team, ranks: Sequence[int], timeout: datetime.timedelta
-) -> symcoll.Team:
-    tag = _MEETING_TAG + zlib.crc32(repr(sorted(ranks)).encode())
-    team = symcoll.Team(parent._native.subteam_among(ranks, tag))
-    if not os.environ.get("SYMCOLL_TIMEOUT", "").strip():
-        team.set_timeout(timeout.total_seconds())
-    return team
-
-
-def _join(store: Store, rank: int, size: int, timeout: datetime.timedelta) -> symcoll.Team:
-    # Keys come round again when a group is made anew, or torchrun restarts its workers.
-    attempt = f"{NAME}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    prefix = f"{attempt}/{store.add(f'{attempt}/joins/{rank}', 1)}"
-    # Cloned machines can share a boot id, so a launcher's word that the job spans hosts counts too.
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    host = f"{boot}{os.readlink('/proc/self/ns/net')}{os.environ.get('GROUP_RANK', '')}"
-    store.set(f"{prefix}/{rank}", f"{host} {symcoll.new_job_id()}")
-    entries = [store.get(f"{prefix}/{peer}").decode().split() for peer in range(size)]
-    rendezvous = None
-    if any(entry[0] != host for entry in entries):
-        if rank == 0:
-            store.set(f"{prefix}/rendezvous", _own_address())
-        rendezvous = store.get(f"{prefix}/rendezvous").decode()
-    seconds = timeout.total_seconds()
-    return symcoll.init(entries[0][1], rank, size, rendezvous=rendezvous, timeout=seconds)
-
-
-def _own_address() -> str:
-    """Where other hosts reach this one: on its way to torch's store, unless a setting says."""
-    if given := os.environ.get("SYMCOLL_RENDEZVOUS", "").strip():
-        return given
-    store = os.environ.get("MASTER_ADDR", socket.gethostname())
-    family, kind, _, _, address = socket.getaddrinfo(store, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        # This only picks a route, and sends nothing.
-        probe.connect(address)
-        own: str = probe.getsockname()[0]
-    return store if ipaddress.ip_address(own).is_loopback else own
