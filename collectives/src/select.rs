@@ -106,20 +106,14 @@ impl Table {
         Plan { direct: direct && !swaps, two_shot, tile: self.tile, piece: self.piece }
     }
 
-    /// The sizes at which a choice changes.
-    pub fn thresholds(&self) -> [usize; 6] {
-        [
-            self.break_even,
-            self.tile,
-            self.piece,
-            self.staged_broadcast,
-            self.staged_share,
-            self.staged_scan,
-        ]
+    /// The sizes at which every call's choices change: the break-even point, a tile and a piece.
+    pub fn thresholds(&self) -> [usize; 3] {
+        [self.break_even, self.tile, self.piece]
     }
 
+    /// The size above which a call on symmetric memory goes direct.
     #[inline(always)]
-    fn direct_above(&self, kind: CallKind, in_place: bool) -> usize {
+    pub fn direct_above(&self, kind: CallKind, in_place: bool) -> usize {
         use CallKind::*;
         match kind {
             Broadcast => self.staged_broadcast,

@@ -10,6 +10,7 @@ use symcoll_core::{CallKind, OpKind, reference};
 
 use crate::repeats;
 use crate::support::backend::Backend;
+use crate::support::job::variable;
 use crate::support::oracle::{Arena, KINDS, Placement, Spec, Values};
 use crate::support::random::{Dice, MOST_BYTES};
 
@@ -44,13 +45,19 @@ pub fn thresholds<B: Backend>(backend: &B) -> Result<()> {
     };
     let mut edges = [table(false).thresholds(), table(true).thresholds()].concat();
     edges.extend([256, symcoll_kernels::LONG_COPY, edges[1] * (SLOTS + 1)]);
-    edges.sort();
-    edges.dedup();
-    let mut arena = Arena::new(backend, (edges[edges.len() - 1] + 4) * size)?;
-    let counts = edges.iter().flat_map(|bytes| bytes / 4 - 1..=bytes / 4 + 1);
-    for (turn, (count, kind)) in
-        counts.flat_map(|count| KINDS.map(|kind| (count, kind))).enumerate()
-    {
+    let mut cases = Vec::from_iter(edges.iter().flat_map(|&bytes| KINDS.map(|kind| (bytes, kind))));
+    // A scan's own threshold is so large that only a longer run can afford it.
+    let own = KINDS.map(|kind| (table(false).direct_above(kind, false), kind));
+    cases.extend(
+        own.into_iter().filter(|case| case.0 < 1 << 20 || variable("TEST_SCALE") == Some(1.0)),
+    );
+    cases.sort_by_key(|&(bytes, kind)| (bytes, kind as u8));
+    cases.dedup();
+    let mut arena = Arena::new(backend, (cases[cases.len() - 1].0 + 4) * size)?;
+    let counts = cases
+        .iter()
+        .flat_map(|&(bytes, kind)| (bytes / 4 - 1..=bytes / 4 + 1).map(move |count| (count, kind)));
+    for (turn, (count, kind)) in counts.enumerate() {
         let spec = Spec { root: turn % size, ..Spec::new(kind, DType::F32, count) };
         for choice in [0, 1, 2 + turn % 3] {
             arena.run(backend, spec, placement(choice, rank))?;

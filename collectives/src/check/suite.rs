@@ -63,7 +63,7 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
         memory,
         algorithm: Some(algorithm),
     };
-    let [_, tile, piece, ..] = scenario.table(size).thresholds();
+    let [_, tile, piece] = scenario.table(size).thresholds();
     let unit = Plan { direct: false, two_shot: algorithm == Algorithm::TwoShot, tile, piece }
         .single_tile(kind, size);
     let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };

@@ -203,7 +203,7 @@ mod tests {
                 shape.block(owner, area as usize, index)
             });
             (program.context.rank, program.context.size) = (rank as i32, size as i32);
-            let [_, tile, piece, ..] =
+            let [_, tile, piece] =
                 Table::with_meeting(0, PACKET, Some(Algorithm::TwoShot), size).thresholds();
             let (plan, mut recorder) = (
                 Plan { direct: true, two_shot: true, tile, piece },
