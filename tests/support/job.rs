@@ -55,10 +55,10 @@ impl Launch {
     }
 
     pub fn through_fabric(self) -> Self {
-        self.set("SYMCOLL_TRANSPORT", "fabric").set(
-            "LD_LIBRARY_PATH",
-            variable::<String>("LIBFABRIC_2").expect("LIBFABRIC_2 is not set"),
-        )
+        let folder = variable::<String>("LIBFABRIC_2").expect("LIBFABRIC_2 is not set");
+        let others =
+            variable::<String>("LD_LIBRARY_PATH").map_or(String::new(), |path| format!(":{path}"));
+        self.set("SYMCOLL_TRANSPORT", "fabric").set("LD_LIBRARY_PATH", folder + &others)
     }
 
     /// Ranks on these hosts, with the system's libfabric. Only root can make them.

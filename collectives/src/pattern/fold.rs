@@ -98,7 +98,7 @@ impl Fold {
                 let index = round.checked_sub(lag).filter(|&index| index < tiles)?;
                 let whole = piece(0..self.bytes, tile_bytes, index);
                 let share = share_length(whole.len(), size);
-                Some(Tile { slot: Slot::new(index, plan.tile), lanes, whole, share })
+                Some(Tile { slot: Slot::new(index, index, plan.tile), lanes, whole, share })
             };
             if let Some(tile) = tile(0) {
                 tile.slot.claim(steps, 0..size)?;

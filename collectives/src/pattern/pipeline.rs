@@ -1,11 +1,12 @@
 //! Streams a message of any size through a fixed amount of staging.
 //!
-//! In round `t` a rank *fills* its slot with tile `t`, signals, and *drains* tile `t - 1` from its
+//! In each round a rank *fills* a slot with one tile, signals, and *drains* the round before from its
 //! peers' slots. The lag of one round means that ranks in step never wait. So the signal of round
-//! `t` says "tiles up to `t` are filled, and tiles up to `t - 2` are drained".
+//! `t` says "rounds up to `t` are filled, and rounds up to `t - 2` are drained".
 //!
-//! Tile 0 goes in the call's packet, which is free at once. A small message is therefore one copy
-//! in, one signal and one copy out, and a sender need not wait for its receivers at all.
+//! Round 0 has the call's packet, which is free at once. A small message is therefore one copy
+//! in, one signal and one copy out, and a sender need not wait for its receivers at all. A longer
+//! one has to wait for the slots anyway, and leaves round 0 empty, as slots are cheaper to write.
 
 use std::ops::Range;
 
@@ -19,16 +20,17 @@ use crate::Outcome;
 pub struct Slot {
     /// The tile that it holds.
     pub tile: usize,
+    round: usize,
     area: Area,
     start: usize,
 }
 
 impl Slot {
     #[inline(always)]
-    pub fn new(tile: usize, tile_bytes: usize) -> Self {
-        match tile {
-            0 => Self { tile, area: Area::Packet, start: 0 },
-            _ => Self { tile, area: Area::Slots, start: tile % SLOTS * tile_bytes },
+    pub fn new(round: usize, tile: usize, tile_bytes: usize) -> Self {
+        match round {
+            0 => Self { tile, round, area: Area::Packet, start: 0 },
+            _ => Self { tile, round, area: Area::Slots, start: round % SLOTS * tile_bytes },
         }
     }
 
@@ -40,17 +42,17 @@ impl Slot {
     /// The stage at which a rank has filled this slot.
     #[inline(always)]
     pub fn filled(self) -> Stage {
-        round(self.tile)
+        round(self.round)
     }
 
     /// Waits until this rank may fill the slot. Its `readers` are done with a tile once they have
     /// signalled the second round after it.
     #[inline(always)]
     pub fn claim(self, steps: &mut impl Steps, readers: Range<usize>) -> Result<(), Halted> {
-        match self.tile {
+        match self.round {
             // Whoever has posted this call has finished reading for the ones before it.
             1 => steps.wait(0..steps.size(), POSTED),
-            tile if tile > SLOTS => steps.wait(readers, round(tile - SLOTS + 2)),
+            index if index > SLOTS => steps.wait(readers, round(index - SLOTS + 2)),
             _ => Ok(()),
         }
     }
@@ -77,18 +79,18 @@ pub fn run<S: Steps>(
     mut fill: impl FnMut(&mut S, Slot),
     mut drain: impl FnMut(&mut S, Slot) -> Result<(), Halted>,
 ) -> Outcome {
-    // The loop below does the same, but this compiles to a straight line.
     if tiles == 1 {
-        let packet = Slot::new(0, tile_bytes);
+        let packet = Slot::new(0, 0, tile_bytes);
         if !readers.is_empty() {
             fill(steps, packet);
         }
         steps.signal(packet.filled());
         return drain(steps, packet).map(|()| Algorithm::OneShot);
     }
+    steps.signal(round(0));
     for tile in 0..=tiles {
         if tile < tiles {
-            let slot = Slot::new(tile, tile_bytes);
+            let slot = Slot::new(tile + 1, tile, tile_bytes);
             if !readers.is_empty() {
                 slot.claim(steps, readers.clone())?;
                 fill(steps, slot);
@@ -96,7 +98,7 @@ pub fn run<S: Steps>(
             steps.signal(slot.filled());
         }
         if tile > 0 {
-            drain(steps, Slot::new(tile - 1, tile_bytes))?;
+            drain(steps, Slot::new(tile, tile - 1, tile_bytes))?;
         }
     }
     steps.leave_slots();
