@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Builds symcoll, installs its rivals under target/rivals, times them all, and prints the ratios.
 
-It needs gcc, micromamba and idle cores. The contenders take turns for several rounds, and each
-keeps its best time at each size, so that a noisy moment counts against nobody.
+It needs gcc, micromamba and idle cores. The contenders take turns for several rounds, and the round
+with the median ratio is shown. So a machine that changes speed midway favours nobody.
 """
 
 import argparse
@@ -126,20 +126,24 @@ def against_gloo(flags: argparse.Namespace) -> tuple[Contenders, Contenders]:
 
 def race(rivals: Contenders, ours: Contenders, rounds: int) -> dict[str, Times]:
     """Prints each of our contenders beside the best rival, and returns everyone's times."""
-    best: dict[str, Times] = {name: {} for name in rivals | ours}
-    for _ in range(rounds):
-        for name, measure in (rivals | ours).items():
-            best[name] = {key: min(us, best[name].get(key, us)) for key, us in measure().items()}
-    keys = sorted(best[next(iter(ours))])
-    fastest = {key: min((best[name][key], name) for name in rivals) for key in keys}
+
+    def fastest(times: dict[str, Times]) -> dict[tuple[str, int], tuple[float, str]]:
+        keys = sorted(times[next(iter(ours))])
+        return {key: min((times[name][key], name) for name in rivals) for key in keys}
+
+    def ratios(times: dict[str, Times], *names: str) -> list[float]:
+        return [us / times[name][key] for name in names for key, (us, _) in fastest(times).items()]
+
+    results = [{name: time() for name, time in (rivals | ours).items()} for _ in range(rounds)]
+    times = sorted(results, key=lambda times: geometric_mean(ratios(times, *ours)))[rounds // 2]
     print(f"\n{'':15}{'bytes':>9} {'best rival, us':>31}", *(f"{name:>26}" for name in ours))
-    for key, (us, rival) in fastest.items():
-        cells = (f"{best[name][key]:19.3f} {us / best[name][key]:5.2f}x" for name in ours)
+    for key, (us, rival) in fastest(times).items():
+        cells = (f"{times[name][key]:19.3f} {us / times[name][key]:5.2f}x" for name in ours)
         print(f"{key[0]:15}{key[1]:9} {rival:>19} {us:11.3f}", *cells)
     for name in ours:
-        ratios = [us / best[name][key] for key, (us, _) in fastest.items()]
-        print(f"{name}: geometric mean {geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
-    return best
+        own = ratios(times, name)
+        print(f"{name}: geometric mean {geometric_mean(own):.2f}, worst {min(own):.2f}")
+    return times
 
 
 def plot(times: dict[str, Times], title: str, file: Path) -> None:
@@ -169,7 +173,7 @@ def main() -> None:
     parser.add_argument("--op", choices=OPS, action="append", help="against MPI; default: all")
     parser.add_argument("--mode", choices=["fresh", "step", "loop"], default="fresh")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--max-bytes", type=int, default=64 << 20)
     parser.add_argument("--network", action="store_true", help="use loopback TCP")
     parser.add_argument("--plot", type=Path, help="draw the first --op; needs matplotlib")

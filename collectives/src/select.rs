@@ -15,6 +15,8 @@ pub struct Plan {
     pub direct: bool,
     /// Whether a staged reduction is [`Algorithm::TwoShot`].
     pub two_shot: bool,
+    /// Whether a direct allreduce or scan first copies its input to its output, and works in place.
+    pub in_output: bool,
     /// Bytes that a rank stages in one round.
     pub tile: usize,
     /// The part of a tile that is for one peer, where each gets different data.
@@ -38,11 +40,11 @@ impl Plan {
 pub struct Table {
     /// Going direct or two-shot takes one more meeting. Above this, the saving pays for it.
     break_even: usize,
-    /// Up to these, a broadcast, a reduce_scatter and a scan that is not in place are staged, even on
-    /// symmetric memory.
+    /// Up to these, a broadcast and a reduce_scatter are staged, even on symmetric memory.
     staged_broadcast: usize,
     staged_share: usize,
-    staged_scan: usize,
+    /// Below this, calls work [`Plan::in_output`].
+    in_output: usize,
     forced: Option<Algorithm>,
     tile: usize,
     piece: usize,
@@ -60,8 +62,7 @@ impl Table {
         Self {
             staged_broadcast: table.staged_broadcast.max(cached),
             staged_share: table.staged_share.max(cached / size),
-            // A direct scan stores to its peers with vectors, which is slow until they bypass the cache.
-            staged_scan: table.staged_scan.max(UNCACHED / size),
+            in_output: if platform.crowded { 0 } else { UNCACHED / size },
             ..table
         }
     }
@@ -82,7 +83,7 @@ impl Table {
             break_even,
             staged_broadcast: tile,
             staged_share: break_even,
-            staged_scan: break_even,
+            in_output: 0,
             forced,
             tile,
             piece,
@@ -95,15 +96,19 @@ impl Table {
         let kind = call.collective.kind();
         let (direct, two_shot) = match self.forced {
             Some(forced) => (forced == Algorithm::Direct, forced == Algorithm::TwoShot),
-            None => {
-                (call.bytes > self.direct_above(kind, call.in_place), call.bytes > self.break_even)
-            }
+            None => (call.bytes > self.direct_above(kind), call.bytes > self.break_even),
         };
         // Only ranks that swap their blocks in place would overwrite what a peer has yet to read.
         let swaps = call.in_place && matches!(kind, CallKind::Alltoall | CallKind::Alltoallv);
         // Its counts are known only after a first meeting, and then direct is never slower.
         let direct = direct || (kind == CallKind::Alltoallv && self.forced.is_none());
-        Plan { direct: direct && !swaps, two_shot, tile: self.tile, piece: self.piece }
+        Plan {
+            direct: direct && !swaps,
+            two_shot,
+            in_output: call.bytes < self.in_output,
+            tile: self.tile,
+            piece: self.piece,
+        }
     }
 
     /// The sizes at which every call's choices change: the break-even point, a tile and a piece.
@@ -113,12 +118,11 @@ impl Table {
 
     /// The size above which a call on symmetric memory goes direct.
     #[inline(always)]
-    pub fn direct_above(&self, kind: CallKind, in_place: bool) -> usize {
+    pub fn direct_above(&self, kind: CallKind) -> usize {
         use CallKind::*;
         match kind {
             Broadcast => self.staged_broadcast,
             ReduceScatter | ReduceScatterv => self.staged_share,
-            Scan if !in_place => self.staged_scan,
             Gather => self.tile,
             Scatter => self.piece,
             _ => self.break_even,

@@ -10,7 +10,6 @@ use symcoll_core::{CallKind, OpKind, reference};
 
 use crate::repeats;
 use crate::support::backend::Backend;
-use crate::support::job::variable;
 use crate::support::oracle::{Arena, KINDS, Placement, Spec, Values};
 use crate::support::random::{Dice, MOST_BYTES};
 
@@ -46,11 +45,7 @@ pub fn thresholds<B: Backend>(backend: &B) -> Result<()> {
     let mut edges = [table(false).thresholds(), table(true).thresholds()].concat();
     edges.extend([256, symcoll_kernels::LONG_COPY, edges[1] * (SLOTS + 1)]);
     let mut cases = Vec::from_iter(edges.iter().flat_map(|&bytes| KINDS.map(|kind| (bytes, kind))));
-    // A scan's own threshold is so large that only a longer run can afford it.
-    let own = KINDS.map(|kind| (table(false).direct_above(kind, false), kind));
-    cases.extend(
-        own.into_iter().filter(|case| case.0 < 1 << 20 || variable("TEST_SCALE") == Some(1.0)),
-    );
+    cases.extend(KINDS.map(|kind| (table(false).direct_above(kind), kind)));
     cases.sort_by_key(|&(bytes, kind)| (bytes, kind as u8));
     cases.dedup();
     let mut arena = Arena::new(backend, (cases[cases.len() - 1].0 + 4) * size)?;

@@ -29,6 +29,8 @@ pub struct Scenario {
     pub dtype: DType,
     /// Elements in the buffer, or in each block of it. Uneven blocks have up to this many.
     pub count: usize,
+    /// Whether ranks outnumber cores, which changes some choices.
+    pub is_crowded: bool,
     /// Whether uneven blocks are full, half and empty, or differ by an element or two.
     pub is_ragged: bool,
     /// The root, if the collective has one.
@@ -50,7 +52,10 @@ pub struct Expected {
 
 impl Scenario {
     pub(super) fn table(&self, size: usize) -> Table {
-        Table::new(Platform { crowded: false, first_cache: 48 << 10, forced: self.algorithm }, size)
+        Table::new(
+            Platform { crowded: self.is_crowded, first_cache: 48 << 10, forced: self.algorithm },
+            size,
+        )
     }
 
     pub(super) fn is_symmetric(&self, rank: usize) -> bool {

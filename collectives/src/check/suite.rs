@@ -29,7 +29,7 @@ pub fn cases(size: usize) -> Vec<Case> {
                 sequences.push(vec![Scenario { count, in_place: true, root: size - 1, ..main }]);
                 sequences.push(vec![Scenario { count, memory: Memory::Mixed, root: 0, ..main }]);
             }
-            sequences.push(vec![main, main]);
+            sequences.push(vec![main, Scenario { is_crowded: true, ..main }]);
         }
         Case { name: kind.to_string(), algorithm: Some(algorithm), sequences }
     });
@@ -57,6 +57,7 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
         kind,
         dtype: DType::F32,
         count: 0,
+        is_crowded: false,
         is_ragged: true,
         root: size / 2,
         in_place: false,
@@ -64,8 +65,14 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
         algorithm: Some(algorithm),
     };
     let [_, tile, piece] = scenario.table(size).thresholds();
-    let unit = Plan { direct: false, two_shot: algorithm == Algorithm::TwoShot, tile, piece }
-        .single_tile(kind, size);
+    let unit = Plan {
+        direct: false,
+        two_shot: algorithm == Algorithm::TwoShot,
+        in_output: false,
+        tile,
+        piece,
+    }
+    .single_tile(kind, size);
     let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };
     scenario.count = (whole_tiles * unit + unit / 2) / scenario.dtype.size() + 1;
     scenario
@@ -82,6 +89,7 @@ fn mixed(size: usize) -> Vec<Vec<Scenario>> {
         let (kind, algorithm) = choices[random.usize(..choices.len())];
         let main = main_scenario(kind, algorithm, size);
         Scenario {
+            is_crowded: random.bool(),
             dtype: main.dtype,
             kind: if random.u8(..16) == 0 { CallKind::Barrier } else { kind },
             count: main.count >> [0, 2, 3, 12][random.usize(..4)],

@@ -13,9 +13,21 @@ use crate::select::Plan;
 /// A rank with ordinary memory knows the answer already, so it waits for nobody.
 #[inline(always)]
 pub fn open(steps: &mut impl Steps, plan: Plan, areas: &[Area]) -> Result<bool, Halted> {
+    open_after(steps, plan, areas, |_| {})
+}
+
+/// [`open`], with something to `prepare` in this rank's buffers if it does offer them.
+#[inline(always)]
+pub fn open_after<S: Steps>(
+    steps: &mut S,
+    plan: Plan,
+    areas: &[Area],
+    prepare: impl FnOnce(&mut S),
+) -> Result<bool, Halted> {
     if !(plan.direct && steps.offer(areas)) {
         return Ok(false);
     }
+    prepare(steps);
     steps.signal(POSTED);
     steps.wait(0..steps.size(), POSTED)?;
     steps.accept_offers()

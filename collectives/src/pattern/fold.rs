@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use symcoll_core::steps::Area::{Input, Output};
-use symcoll_core::steps::{Combine, Place, SLOTS, Steps};
+use symcoll_core::steps::{Area, Combine, Place, SLOTS, Steps};
 use symcoll_core::{Algorithm, Halted};
 
 use super::deal::Lanes;
@@ -31,8 +31,19 @@ const TO_COLLECT: usize = 3;
 impl Fold {
     #[inline(always)]
     pub fn run(self, steps: &mut impl Steps, plan: Plan) -> Outcome {
-        if direct::open(steps, plan, &[Input, Output])? {
-            self.direct(steps)
+        let (me, size) = (steps.rank(), steps.size());
+        let in_output = plan.in_output && self.receivers.len() == size;
+        let is_direct = match in_output {
+            true => direct::open_after(steps, plan, &[Output], |steps| {
+                let own = self.share(me, size);
+                for part in [0..own.start, own.end..self.bytes] {
+                    steps.copy(Input.at(me, part.start), Output.at(me, part.start), part.len());
+                }
+            })?,
+            false => direct::open(steps, plan, &[Input, Output])?,
+        };
+        if is_direct {
+            self.direct(steps, if in_output { Output } else { Input })
         } else if plan.two_shot {
             self.two_shot(steps, plan)
         } else {
@@ -40,12 +51,20 @@ impl Fold {
         }
     }
 
-    /// Each rank reduces its share from all the inputs, and writes it to all the outputs.
     #[inline(always)]
-    fn direct(self, steps: &mut impl Steps) -> Outcome {
-        let size = steps.size();
-        let share = piece(0..self.bytes, share_length(self.bytes, size), steps.rank());
-        let inputs = (0..size).map(|rank| Input.at(rank, share.start));
+    fn share(&self, rank: usize, size: usize) -> Range<usize> {
+        piece(0..self.bytes, share_length(self.bytes, size), rank)
+    }
+
+    /// Each rank reduces its share from all the inputs, and writes it to all the outputs.
+    ///
+    /// Peers' inputs are in `area`. If they have been copied to the outputs, the result goes to lines
+    /// that this core has just fetched, and the inputs' own lines never leave their owners.
+    #[inline(always)]
+    fn direct(self, steps: &mut impl Steps, area: Area) -> Outcome {
+        let (me, size) = (steps.rank(), steps.size());
+        let share = self.share(me, size);
+        let inputs = inputs(0..size, me, share.start, |rank| area.at(rank, share.start));
         let outputs = self.receivers.map(|rank| Output.at(rank, share.start));
         steps.combine(self.how, inputs, outputs, share.len());
         direct::close(steps, 0..size)

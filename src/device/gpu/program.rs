@@ -206,7 +206,7 @@ mod tests {
             let [_, tile, piece] =
                 Table::with_meeting(0, PACKET, Some(Algorithm::TwoShot), size).thresholds();
             let (plan, mut recorder) = (
-                Plan { direct: true, two_shot: true, tile, piece },
+                Plan { direct: true, two_shot: true, in_output: false, tile, piece },
                 Recorder::new(&mut program, [0, 1 << 40], &blocks),
             );
             assert!(!shape.record(&mut recorder, plan, 1 << 20).unwrap().is_empty());

@@ -83,6 +83,7 @@ pub fn lower_bound(hosts: &Hosts, kind: CallKind, count: usize) -> Traffic {
 
 fn plain(kind: CallKind, count: usize) -> Scenario {
     Scenario {
+        is_crowded: false,
         kind,
         dtype: DType::F32,
         count,
