@@ -242,10 +242,10 @@ fn a_slow_peer_cannot_write_a_buffer_that_was_given_back() {
             assert!(buffer.iter().all(|&word| word == mark));
             Ok(())
         });
-        job.until(|job| job.log(1).contains("running").then_some(()));
+        job.hears_all("running");
         pause(60);
         job.signal(1, SIGSTOP);
-        job.until(|job| job.log(0).contains("gave up").then_some(()));
+        job.hears(0, "gave up");
         job.signal(1, SIGCONT);
         job.succeeds_without(&[]);
     }

@@ -53,10 +53,10 @@ fn as_root_a_killed_host_is_named_and_the_rest_shrink() {
                 &Vec::from_iter((0..world.size()).filter(|rank| lost >> rank & 1 == 0)),
             )
         });
-        job.until(|job| job.log(1).contains("running").then_some(()));
+        job.hears_all("running");
         let killed = Instant::now();
         victims.iter().for_each(|&rank| job.signal(rank, SIGKILL));
-        job.until(|job| job.log(1).contains("noticed").then_some(()));
+        job.hears(1, "noticed");
         println!("a killed rank was named after {:?}", killed.elapsed());
         job.succeeds_without(victims);
     }
@@ -71,10 +71,10 @@ fn as_root_a_cut_link_is_an_error_on_both_sides() {
             eprintln!("noticed");
             Ok(())
         });
-        job.until(|job| job.log(0).contains("running").then_some(()));
+        job.hears_all("running");
         let cut = Instant::now();
         job.network.as_ref().unwrap().cut(1);
-        job.until(|job| job.log(0).contains("noticed").then_some(()));
+        job.hears(0, "noticed");
         println!("a cut link was an error after {:?}", cut.elapsed());
         job.succeeds_without(&[]);
     }
@@ -90,7 +90,7 @@ fn a_rank_that_is_stopped_past_the_link_timeout_is_not_lost() {
         assert!(data.iter().all(|&sum| sum == 2));
         world.close()
     });
-    job.until(|job| job.log(1).contains("running").then_some(()));
+    job.hears_all("running");
     job.signal(1, SIGSTOP);
     pause(3000);
     job.signal(1, SIGCONT);

@@ -50,7 +50,7 @@ fn a_stop_of_three_seconds_is_no_error_and_waiters_sleep() {
         assert!(world.rank() == 2 || (50..1000).contains(&(switches() - before)));
         world.close()
     });
-    job.until(|job| job.log(2).contains("stopping").then_some(()));
+    job.hears(2, "stopping");
     pause(3000);
     job.signal(2, SIGCONT);
     job.succeeds_without(&[]);
@@ -149,7 +149,7 @@ fn control_c_ends_start_up_and_every_wait() {
             fails(waited, &["rank 0 was interrupted"]);
             Ok(())
         });
-        job.until(|job| job.log(0).contains("waiting").then_some(()));
+        job.hears(0, "waiting");
         pause(30);
         job.signal(0, SIGINT);
         let status = job.wait(0);

@@ -59,7 +59,7 @@ fn soak() {
     while started.elapsed() < length {
         let launch = Launch::new(random.usize(2..=8)).set("SEED", random.u32(..));
         let mut job = launch.start(rank);
-        job.until(|job| (0..launch.size).all(|rank| job.log(rank).contains("ready")).then_some(()));
+        job.hears_all("ready");
 
         let mut killed = Vec::new();
         for _ in 0..random.usize(..4) {

@@ -159,6 +159,16 @@ impl Job {
         }
     }
 
+    /// Waits until `rank` has written `words`.
+    pub fn hears(&mut self, rank: usize, words: &str) {
+        self.until(|job| job.log(rank).contains(words).then_some(()));
+    }
+
+    /// Waits until every rank has written `words`: one may leave a barrier long before another.
+    pub fn hears_all(&mut self, words: &str) {
+        (0..self.ranks.len()).for_each(|rank| self.hears(rank, words));
+    }
+
     pub fn wait(&mut self, rank: usize) -> ExitStatus {
         self.until(|job| job.ranks[rank].0.try_wait().unwrap())
     }
