@@ -102,6 +102,9 @@ typedef enum {
 // thread may make the other calls at any time.
 typedef struct symcoll_team symcoll_team;
 
+// A `symcoll_op`, or what `symcoll_scaled_sum` returns.
+typedef int64_t symcoll_op_t;
+
 // What the ranks of one job share. It is also their password.
 typedef struct {
   // A string.
@@ -139,8 +142,13 @@ typedef struct {
   uint64_t *result;
 } symcoll_query;
 
-// A `symcoll_op`.
-typedef int symcoll_op_t;
+// What a receive took.
+typedef struct {
+  // The sender.
+  int rank;
+  // The number of elements.
+  size_t count;
+} symcoll_receipt;
 
 #ifdef __cplusplus
 extern "C" {
@@ -148,6 +156,9 @@ extern "C" {
 
 // The message of this thread's latest failed call. It is valid until the next one fails.
 const char *symcoll_last_error(void);
+
+// The operator that multiplies each input by `factor`, and then sums. All ranks pass the same one.
+symcoll_op_t symcoll_scaled_sum(double factor);
 
 // Meets the ranks that `symcoll run`, torchrun, mpirun or srun started. With no launcher, the world
 // has one rank.
@@ -379,6 +390,25 @@ symcoll_status symcoll_alltoallv(const symcoll_team *team,
                                  const size_t *receive,
                                  symcoll_type_t dtype,
                                  void *stream);
+
+// Sends `message` to `rank` of a host team, and returns once it may be reused. Messages with one
+// tag arrive in order. Two ranks may both send first.
+symcoll_status symcoll_send(const symcoll_team *team,
+                            const void *message,
+                            size_t count,
+                            symcoll_type_t dtype,
+                            int rank,
+                            uint64_t tag);
+
+// Receives the next message with `tag` from `rank`, or from any rank for -1. It may be shorter than
+// `count`. A longer one, or another type, fails the team. `receipt` may be NULL.
+symcoll_status symcoll_recv(const symcoll_team *team,
+                            void *buffer,
+                            size_t count,
+                            symcoll_type_t dtype,
+                            int rank,
+                            uint64_t tag,
+                            symcoll_receipt *receipt);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -77,8 +77,8 @@ pub enum symcoll_quantifier {
 
 /// A `symcoll_type`.
 pub type symcoll_type_t = c_int;
-/// A `symcoll_op`.
-pub type symcoll_op_t = c_int;
+/// A `symcoll_op`, or what `symcoll_scaled_sum` returns.
+pub type symcoll_op_t = i64;
 /// A `symcoll_update`.
 pub type symcoll_update_t = c_int;
 /// A `symcoll_cmp`.
@@ -102,9 +102,22 @@ pub fn dtype(code: symcoll_type_t) -> Result<DType> {
     choose("type", code, |index| DType::from_repr(index.try_into().ok()?))
 }
 
+/// A scaled sum's code is its factor's bits less these. They are in the middle of the NaNs, so no
+/// `int` stands for a factor.
+const NO_FACTOR: i64 = 0x7ffc << 48;
+
+/// The operator that multiplies each input by `factor`, and then sums. All ranks pass the same one.
+#[unsafe(no_mangle)]
+pub extern "C" fn symcoll_scaled_sum(factor: f64) -> symcoll_op_t {
+    if factor.is_nan() { -1 } else { factor.to_bits().cast_signed().wrapping_sub(NO_FACTOR) }
+}
+
 #[inline(always)]
 pub fn op(code: symcoll_op_t) -> Result<Op> {
     use Op::*;
+    let Ok(code) = c_int::try_from(code) else {
+        return Ok(ScaledSum(f64::from_bits(code.wrapping_add(NO_FACTOR).cast_unsigned())));
+    };
     choose("operator", code, |index| [Sum, Prod, Min, Max, Avg, And, Or, Xor].get(index).copied())
 }
 

@@ -11,6 +11,7 @@ mod collectives;
 mod device;
 mod enums;
 mod memory;
+mod messages;
 mod one_sided;
 mod registry;
 mod shmem;

@@ -51,8 +51,17 @@ fn check(name: &str, header: &str, sources: &[&str], adjust: impl FnOnce(&mut Co
 
 #[test]
 fn symcoll_h() {
-    let sources =
-        ["status", "enums", "team", "device", "memory", "one_sided", "waits", "collectives"];
+    let sources = [
+        "status",
+        "enums",
+        "team",
+        "device",
+        "memory",
+        "one_sided",
+        "waits",
+        "collectives",
+        "messages",
+    ];
     check("symcoll.h", SYMCOLL, &sources, |config| {
         config.sys_includes = vec!["stddef.h".into(), "stdint.h".into()];
         config.export.include = ["type", "op", "update", "cmp", "quantifier"]

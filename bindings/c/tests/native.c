@@ -1,5 +1,6 @@
 /* symcoll.h, in host memory or on the backend, acl or cuda, that the argument names. It takes up to 8 ranks. */
 #include <dlfcn.h>
+#include <math.h>
 #include <string.h>
 #include <symcoll.h>
 #include <sys/wait.h>
@@ -124,6 +125,19 @@ static void one_sided(void) {
     OK(symcoll_free(team, flags));
 }
 
+static void messages(void) {
+    const int next = (rank + 1) % size, previous = (rank + size - 1) % size;
+    symcoll_receipt receipt;
+    OK(symcoll_send(team, filled(input), N, SYMCOLL_I64, next, 1));
+    OK(symcoll_send(team, input + N, 1, SYMCOLL_I64, next, 2));
+    OK(symcoll_recv(team, output + N, 1, SYMCOLL_I64, previous, 2, NULL));
+    OK(symcoll_recv(team, output, ROOM, SYMCOLL_I64, -1, 1, &receipt));
+    EXPECT(receipt.rank == previous && receipt.count == N);
+    EACH(i, N + 1) EXPECT(output[i] == 100 * previous + i);
+    FAILS(symcoll_recv(team, output, 1, SYMCOLL_I64, -2, 0, NULL), SYMCOLL_INVALID, "no rank -2");
+    FAILS(symcoll_send(team, NULL, 1, SYMCOLL_I64, 0, 0), SYMCOLL_INVALID, "the message is NULL");
+}
+
 /* Each name in the enumerations means what it says. */
 static void names(void) {
     const struct { int op, result; } ops[] = {
@@ -146,6 +160,12 @@ static void names(void) {
         OK(symcoll_atomic(team, input, SYMCOLL_I64, updates[i].op, &operand, NULL, &value, rank, NULL));
         EXPECT(value == 6 && *input == updates[i].result);
     }
+    EACH(i, 3) {
+        double value = rank, factor = 0.5 * (i - 1);
+        OK(symcoll_allreduce(team, &value, &value, 1, SYMCOLL_F64, symcoll_scaled_sum(factor), NULL));
+        EXPECT(value == factor * size * (size - 1) / 2);
+    }
+    FAILS(symcoll_allreduce(team, input, input, 1, SYMCOLL_F64, symcoll_scaled_sum(NAN), NULL), SYMCOLL_INVALID, "no operator");
     EACH(i, 6) FAILS(symcoll_allreduce(team, input, input, 1, types[i].type, SYMCOLL_XOR, NULL), SYMCOLL_INVALID, types[i].text);
     FAILS(symcoll_put(pair, input, output, 8, 0, NULL), SYMCOLL_INVALID, "another team");
     if (symcoll_size(pair) == 2) {
@@ -212,6 +232,7 @@ int main(int count, char **words) {
     if (backend) {
         OK(symcoll_close(team));
     } else {
+        messages();
         names();
         bad_arguments();
     }

@@ -1,0 +1,65 @@
+//! Tagged send and receive.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use symcoll_core::with_type;
+
+use crate::enums::{self, symcoll_type_t};
+use crate::memory::{slice, slice_mut};
+use crate::status::{guard, symcoll_status};
+use crate::team::{host, symcoll_team};
+
+/// What a receive took.
+#[repr(C)]
+pub struct symcoll_receipt {
+    /// The sender.
+    pub rank: c_int,
+    /// The number of elements.
+    pub count: usize,
+}
+
+/// Sends `message` to `rank` of a host team, and returns once it may be reused. Messages with one
+/// tag arrive in order. Two ranks may both send first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn symcoll_send(
+    team: Option<&symcoll_team>,
+    message: *const c_void,
+    count: usize,
+    dtype: symcoll_type_t,
+    rank: c_int,
+    tag: u64,
+) -> symcoll_status {
+    guard(|| {
+        let (team, rank) = (host(team)?, enums::rank(rank)?);
+        with_type!(enums::dtype(dtype)?, T => {
+            // SAFETY: the caller vouches for the message.
+            team.send(unsafe { slice("message", message.cast::<T>(), count) }?, rank, tag)
+        })
+    })
+}
+
+/// Receives the next message with `tag` from `rank`, or from any rank for -1. It may be shorter than
+/// `count`. A longer one, or another type, fails the team. `receipt` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn symcoll_recv(
+    team: Option<&symcoll_team>,
+    buffer: *mut c_void,
+    count: usize,
+    dtype: symcoll_type_t,
+    rank: c_int,
+    tag: u64,
+    receipt: Option<&mut MaybeUninit<symcoll_receipt>>,
+) -> symcoll_status {
+    guard(|| {
+        let (team, rank) = (host(team)?, (rank != -1).then(|| enums::rank(rank)).transpose()?);
+        let taken = with_type!(enums::dtype(dtype)?, T => {
+            // SAFETY: the caller vouches for the buffer.
+            team.recv(unsafe { slice_mut("buffer", buffer.cast::<T>(), count) }?, rank, tag)
+        })?;
+        if let Some(receipt) = receipt {
+            receipt.write(symcoll_receipt { rank: taken.peer as c_int, count: taken.count });
+        }
+        Ok(())
+    })
+}
