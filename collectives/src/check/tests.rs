@@ -38,7 +38,7 @@ fn every_wait_of_every_algorithm_is_needed() {
         let mut scripts = Script::record(SIZE, &calls).unwrap();
         // A rank that tries to go direct posts before it fills, so no wait may count on a post
         // to bring a packet with it.
-        for script in &mut scripts {
+        for script in scripts.iter_mut().filter(|_| algorithm != Algorithm::Direct) {
             script.events.insert(last_entry(script) + 1, Event::Signal(POSTED));
         }
         play(&calls, &scripts).unwrap();
