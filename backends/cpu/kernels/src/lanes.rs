@@ -193,10 +193,27 @@ impl Lane for f16 {
             map(wide, Self::narrow)
         }
     }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    fn widen_all<const N: usize>(_: impl Simd, lanes: [Self; N]) -> [f32; N] {
+        use std::arch::aarch64::{float16x4_t, vcvt_f32_f16};
+        // SAFETY: every aarch64 processor has the instruction, and any bits are valid halves.
+        let widen = |four| unsafe { vcvt_f32_f16(std::mem::transmute::<u64, float16x4_t>(four)) };
+        if N.is_multiple_of(4) { by_vector(lanes, widen) } else { map(lanes, Self::widen) }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    fn narrow_all<const N: usize>(_: impl Simd, wide: [f32; N]) -> [Self; N] {
+        use std::arch::aarch64::{float16x4_t, vcvt_f16_f32};
+        // SAFETY: every aarch64 processor has the instruction, and any bits are a valid `u64`.
+        let narrow = |four| unsafe { std::mem::transmute::<float16x4_t, u64>(vcvt_f16_f32(four)) };
+        if N.is_multiple_of(4) { by_vector(wide, narrow) } else { map(wide, Self::narrow) }
+    }
 }
 
 /// Converts an array through an instruction that takes a vector `V` and gives a vector `W`.
-#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn by_vector<A: Pod, B: Pod, V: Pod, W: Pod, const N: usize>(
     from: [A; N],
