@@ -28,6 +28,8 @@ pub struct Header {
 /// A request has a ticket, which its reply repeats.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Kind {
+    /// Only opens the connection.
+    Hello,
     /// Writes the payload, and then makes the signal.
     Put {
         target: Address,

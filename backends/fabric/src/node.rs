@@ -176,6 +176,7 @@ impl State {
 
     fn take_in(&mut self, Arrival { source, kind, frame }: Arrival) {
         match kind {
+            Kind::Hello => {}
             Kind::Put { target, signal } => {
                 self.windows.put(target, frame.payload(), signal);
                 self.wire.recycle(frame);

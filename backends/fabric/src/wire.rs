@@ -31,6 +31,8 @@ struct Link {
     outbox: VecDeque<Frame>,
     /// The weight of the frames that are in the outbox, or with the provider.
     unsent: usize,
+    /// Whether frames stay in the outbox, as it is for the peer to connect.
+    awaits_call: bool,
     is_used: bool,
     is_severed: bool,
 }
@@ -75,6 +77,10 @@ impl Wire {
             broken,
         };
         wire.post();
+        if wire.endpoint.needs_one_caller() {
+            (0..rank).for_each(|lower| wire.send(lower, Kind::Hello, &[]));
+            wire.links[rank + 1..].iter_mut().for_each(|higher| higher.awaits_call = true);
+        }
         wire
     }
 
@@ -151,6 +157,9 @@ impl Wire {
 
     fn dispatch(&mut self, peer: usize) {
         let link = &mut self.links[peer];
+        if link.awaits_call {
+            return;
+        }
         while let Some(frame) = link.outbox.pop_front() {
             if let Err(frame) = self.endpoint.send(peer, link.tag, frame, &mut self.events) {
                 link.outbox.push_front(frame);
@@ -185,6 +194,9 @@ impl Wire {
     fn order(&mut self, frame: Frame, arrivals: &mut Vec<Arrival>) {
         let Some(Header { source, sequence, kind }) = frame.header() else { return };
         let Some(link) = self.links.get_mut(source) else { return };
+        if std::mem::take(&mut link.awaits_call) {
+            self.backlog.insert(source);
+        }
         let arrival = Arrival { source, kind, frame };
         let mut next = if sequence == link.received {
             Some(arrival)

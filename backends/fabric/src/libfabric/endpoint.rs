@@ -156,6 +156,12 @@ impl Endpoint {
         self.provider.protocol()
     }
 
+    /// Whether two ranks must not connect to each other at once. In 1.17, TCP's own endpoints can
+    /// then replace the connection that works with the one that was given up, and lose frames.
+    pub fn needs_one_caller(&self) -> bool {
+        self.protocol() == FI_PROTO_XNET
+    }
+
     /// Learns the `name` of an endpoint with the same protocol.
     pub fn introduce(&mut self, peer: usize, name: &[u8]) -> Result<()> {
         let mut padded = [0u8; 256];

@@ -207,7 +207,7 @@ fn lifelines(
 fn failed(rank: usize, what: &str, error: io::Error) -> Error {
     match error.raw_os_error() {
         Some(nix::libc::EMFILE | nix::libc::ENFILE) => Error::Exhausted(format!(
-            "rank {rank} needs 2 file descriptors for each rank on another host: raise `ulimit -n`"
+            "rank {rank} needs up to 2 file descriptors for each other rank: raise `ulimit -n`"
         )),
         _ => Error::Startup(format!("rank {rank} cannot open {what}: {error}")),
     }
