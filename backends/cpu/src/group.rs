@@ -195,6 +195,8 @@ impl Group {
         if self.is_inherited() {
             return Error::Forked;
         }
+        // The caller may exit next, so another thread must first finish telling the other hosts.
+        drop(lock(&self.failing));
         let holder = (self.member(0).verdict.load(Acquire) as usize).saturating_sub(1);
         let bytes = self.member(holder).failure.each_ref().map(|byte| byte.load(Relaxed));
         let unreadable =
@@ -209,20 +211,23 @@ impl Group {
         shorten(&mut cause);
         let team = self.name[..self.name.floor_char_boundary(256)].into();
         let failure = Failure { call: site.call.into(), sequence: site.sequence, team, cause };
-        if self.adopt(&failure) {
-            self.abroad().into_iter().for_each(|abroad| abroad.report(&failure));
-        }
+        self.record(&failure, self.abroad());
         // The caller may now reuse what it lent. A peer that reads those new bytes sees the verdict.
         fence(SeqCst);
         Halted
     }
 
-    /// Fails the team on this host, and says whether that was its first failure here.
-    pub fn adopt(&self, failure: &Failure) -> bool {
+    /// Fails the team on this host, for a failure that another has reported.
+    pub fn adopt(&self, failure: &Failure) {
+        self.record(failure, None);
+    }
+
+    /// Fails the team on this host, and tells those `abroad` if that was its first failure here.
+    fn record(&self, failure: &Failure, abroad: Option<&dyn Abroad>) {
         // A forked child may have inherited the lock from a thread that it lacks.
         let _failing = self.check().is_ok().then(|| lock(&self.failing));
         if self.check().is_err() {
-            return false;
+            return;
         }
         let bytes = postcard::to_allocvec(failure).unwrap_or_default();
         for (cell, byte) in self.member(self.seat).failure.iter().zip(bytes) {
@@ -231,7 +236,7 @@ impl Group {
         let holder = self.seat as u32 + 1;
         let is_first = self.member(0).verdict.compare_exchange(0, holder, SeqCst, SeqCst).is_ok();
         self.wake_everyone();
-        is_first
+        abroad.filter(|_| is_first).into_iter().for_each(|abroad| abroad.report(failure));
     }
 
     /// Says that this rank will do nothing more on the team, or on any if this is the world.

@@ -137,7 +137,7 @@ impl Node {
         for (group, alert) in alerts {
             self.has_failed.fetch_or(alert.is_some(), Relaxed);
             match alert {
-                Some(Alert::Failed(failure)) => drop(group.adopt(&failure)),
+                Some(Alert::Failed(failure)) => group.adopt(&failure),
                 Some(Alert::Mismatch { peer, claim: (call, theirs), own }) => {
                     let peer =
                         group.world_ranks().iter().take_while(|&&member| member != peer).count();

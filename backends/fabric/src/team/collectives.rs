@@ -52,8 +52,12 @@ impl Team {
 
     pub(super) fn flush_messages(&self, group: &Group) -> Result<(), Halted> {
         for rank in self.with(|book, _| std::mem::take(&mut book.addressees)) {
-            self.wait_on(group, rank, None, |_, wire| {
-                (wire.unsent(self.world_ranks[rank]) == 0).then_some(())
+            let member = self.world_ranks[rank];
+            self.wait_on(group, rank, None, |book, wire| {
+                // A peer can take its messages and leave before this rank hears that they were sent.
+                let has_left = book.peer(member).flags & (Member::RETIRED | Member::LEFT) != 0
+                    || self.node.lifelines.standing(member).has_closed;
+                (has_left || wire.unsent(member) == 0).then_some(())
             })?;
         }
         Ok(())
