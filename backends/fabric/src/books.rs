@@ -17,6 +17,7 @@ pub const CAPACITY: usize = 2 * MESSAGES_AHEAD * MAX_MESSAGE;
 const HISTORY: usize = 2 * CAPACITY / LEAST_WEIGHT;
 
 /// Why a team must fail.
+#[derive(Clone)]
 pub enum Alert {
     Failed(Failure),
     /// `peer` made the call that it claims, and this rank made `own`.

@@ -130,8 +130,9 @@ impl Node {
         state.wire.broken.drain(..).for_each(|peer| self.lifelines.suspect(peer));
         let mut alerts = Vec::new();
         for id in std::mem::take(&mut state.alerted) {
-            let book = state.teams.get_mut(&id);
-            alerts.extend(book.and_then(|book| Some((book.group.upgrade()?, book.alert.take()))));
+            // The alert stays, so that a thread which overtakes this one acts on it too.
+            let book = state.teams.get(&id);
+            alerts.extend(book.and_then(|book| Some((book.group.upgrade()?, book.alert.clone()))));
         }
         drop(state);
         for (group, alert) in alerts {
