@@ -4,7 +4,7 @@ use symcoll_collectives::across::{self, Sizes, Step, Tiers};
 use symcoll_collectives::select::Table;
 use symcoll_collectives::{Call, Lengths};
 use symcoll_core::pieces::{Piece, SCRATCH};
-use symcoll_core::{CallKind, Halted, Signature};
+use symcoll_core::{CallKind, Halted, Signature, lock, zeroed};
 use symcoll_cpu::{Abroad, Engine, Group, Workbench};
 
 use crate::{Buffers, Cause, Collective, DType, Op, Result, Team};
@@ -23,8 +23,13 @@ impl Team {
             _ => {}
         }
         let group = &*self.group;
+        self.check()?;
         self.with_engine(|engine| {
-            let mut scratch = engine.scratch.take().unwrap_or_else(|| vec![0; SCRATCH].into());
+            // Start-up allocated one, so only a call that overlaps another team's can be short of memory.
+            let spare = lock(&group.job().scratch).pop();
+            let mut scratch = spare
+                .map_or_else(|| zeroed(SCRATCH), Ok)
+                .inspect_err(|error| self.abort(&error.to_string()))?;
             let op = call.collective.op().unwrap_or(Op::Sum);
             let bench = engine.workbench(call.dtype, op, (buffers, &call.extents), &mut scratch);
             let outcome = group
@@ -44,7 +49,7 @@ impl Team {
                     across::run(&mut tiers, hosts, group.rank(), call, Sizes::REAL)
                         .and_then(|()| abroad.flush(group))
                 });
-            engine.scratch = Some(scratch);
+            lock(&group.job().scratch).push(scratch);
             outcome.map_err(|halted| group.error(halted))
         })
     }
@@ -54,7 +59,7 @@ impl Team {
         let mut sent = vec![0usize; send.len()];
         let buffers =
             Buffers::Apart(bytemuck::cast_slice(send), bytemuck::cast_slice_mut(&mut sent));
-        self.call(Collective::Alltoall, DType::U8, buffers, Some(call.signature))?;
+        self.call(Collective::Alltoall, DType::U8.into(), buffers, Some(call.signature))?;
         if let Some(from) = (0..sent.len()).find(|&from| sent[from] != receive[from]) {
             let cause =
                 Cause::uneven_pair(call.dtype, (from, sent[from]), (self.rank(), receive[from]));

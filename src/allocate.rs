@@ -7,8 +7,8 @@ use symcoll_core::{CallKind, Signature};
 use symcoll_cpu::{Block, Exclusive, Reservation};
 
 use crate::{
-    Buffer, Buffers, Collective, Context, DType, Element, Error, JobId, Result, Signals, Team,
-    Window,
+    Buffer, Buffers, Collective, Context, DType, Element, ElementType, Error, JobId, Result,
+    Signals, Team, Window,
 };
 
 impl Team {
@@ -16,7 +16,7 @@ impl Team {
     ///
     /// If any member lacks the memory, all get [`Error::Exhausted`] and the team goes on.
     pub fn buffer<T: Element>(&self, count: usize) -> Result<Buffer<T>> {
-        let block = self.allocate(CallKind::Buffer, T::DTYPE, count)?;
+        let block = self.allocate(CallKind::Buffer, T::DTYPE.into(), count)?;
         Ok(Buffer::new(Exclusive::new(block, self.group.seat())))
     }
 
@@ -24,14 +24,16 @@ impl Team {
     ///
     /// If any member lacks the memory, all get [`Error::Exhausted`] and the team goes on.
     pub fn window<T: Element>(&self, count: usize) -> Result<Window<T>> {
-        let block = self.allocate(CallKind::Window, T::DTYPE, count)?;
+        self.window_of(T::DTYPE.into(), count).map(|bytes| bytes.cast())
+    }
+
+    /// [`Self::window`] for elements whose type is known only at run time. It gives their bytes.
+    pub fn window_of(&self, element: ElementType, count: usize) -> Result<Window<u8>> {
+        let block = self.allocate(CallKind::Window, element, count)?;
         let window = Window::new(Arc::clone(&self.group), Arc::new(block));
         // No rank may reach for it from another host before its owner can answer.
         if self.group.abroad().is_some() {
-            self.exchange(
-                Signature::new(CallKind::Window).dtype(T::DTYPE).count(count),
-                &[0u8; 0],
-            )?;
+            self.exchange(Signature::new(CallKind::Window).dtype(element).count(count), &[0u8; 0])?;
         }
         Ok(window)
     }
@@ -41,14 +43,20 @@ impl Team {
         self.window(count)
     }
 
-    fn allocate(&self, kind: CallKind, dtype: DType, count: usize) -> Result<Block> {
+    fn allocate(&self, kind: CallKind, element: ElementType, count: usize) -> Result<Block> {
         self.check()?;
-        let signature = Signature::new(kind).dtype(dtype).count(count);
-        let reservation =
-            self.group.job().reserve(count.saturating_mul(dtype.size()), self.group.seats());
+        let signature = Signature::new(kind).dtype(element).count(count);
+        let reservation = self
+            .group
+            .job()
+            .reserve(count.saturating_mul(element.dtype.size()), self.group.seats());
         let everyone = Vec::from_iter(0..self.size());
-        let block =
-            self.assemble(&everyone, reservation.map(Some), |own| self.exchange(signature, own))?;
+        let block = self.assemble(
+            &everyone,
+            reservation.map(Some),
+            |own| self.exchange(signature, own),
+            drop,
+        )?;
         block.ok_or_else(|| Error::Invalid("a member took no part in an allocation".into()))
     }
 
@@ -56,7 +64,7 @@ impl Team {
     pub(crate) fn exchange<T: Pod>(&self, signature: Signature, own: &[T]) -> Result<Vec<T>> {
         let mut all = vec![T::zeroed(); own.len() * self.size()];
         let buffers = Buffers::Apart(cast_slice(own), cast_slice_mut(&mut all));
-        self.call(Collective::Allgather, DType::U8, buffers, Some(signature))?;
+        self.call(Collective::Allgather, DType::U8.into(), buffers, Some(signature))?;
         Ok(all)
     }
 }
@@ -74,11 +82,14 @@ pub(crate) struct Report {
 impl Context {
     /// Joins the reservations of `members` into a block. A rank that takes part without being a
     /// member has no reservation. `gather` returns every rank's report, by rank in this team.
+    ///
+    /// If the team fails so late that some peers may have their blocks, `unconfirmed` gets this one.
     pub(crate) fn assemble(
         &self,
         members: &[usize],
         reservation: Result<Option<Reservation>>,
         gather: impl Fn(&[Report]) -> Result<Vec<Report>>,
+        unconfirmed: impl FnOnce(Block),
     ) -> Result<Option<Block>> {
         let key = self
             .group
@@ -90,35 +101,41 @@ impl Context {
             let message = own.err().map(|error| error.to_string()).unwrap_or_default();
             report.shortage.iter_mut().zip(message.bytes()).for_each(|(cell, byte)| *cell = byte);
             let reports = gather(&[report])?;
-            match reports.iter().find(|report| report.shortage[0] != 0) {
-                Some(report) => Err(Error::Exhausted(
-                    String::from_utf8_lossy(&report.shortage).trim_end_matches('\0').into(),
-                )),
-                None => Ok(reports),
-            }
+            let Some(rank) = reports.iter().position(|report| report.shortage[0] != 0) else {
+                return Ok(reports);
+            };
+            let message = String::from_utf8_lossy(&reports[rank].shortage);
+            Err(self.group.shortage(rank, &message.trim_end_matches('\0')))
         };
         let offset = reservation.as_ref().map(|own| own.as_ref().map_or(0, Reservation::offset));
         let reports = agree(offset.map_err(Error::clone));
         let reservation = reservation.ok().flatten();
-        let parts = reports.and_then(|reports| {
-            let seat = |member: usize| self.group.job().seat_of(self.group.world_ranks()[member]);
-            let parts = Vec::from_iter(
-                members.iter().filter_map(|&member| Some((seat(member)?, reports[member].offset))),
-            );
-            let mapped = reservation.as_ref().map_or(Ok(()), |own| own.map_peers(&parts));
-            agree(mapped.map(|()| 0))
-                .map(|_| (parts, members.first().map_or(0, |&first| reports[first].key)))
-        });
-        match (parts, reservation) {
-            (Ok((parts, key)), Some(reservation)) => {
-                reservation.into_block(&parts).map(|block| Some(block.with_key(key)))
+        let reports = match reports {
+            Ok(reports) => reports,
+            // No peer can go on without this rank's second report.
+            Err(error) => {
+                reservation.into_iter().for_each(Reservation::cancel);
+                return Err(error);
             }
-            // Only when all ranks got this error is it certain that none will write there.
-            (Err(error @ Error::Exhausted(_)), Some(reservation)) => {
-                reservation.cancel();
+        };
+        let seat = |member: usize| self.group.job().seat_of(self.group.world_ranks()[member]);
+        let parts = Vec::from_iter(
+            members.iter().filter_map(|&member| Some((seat(member)?, reports[member].offset))),
+        );
+        let mapped = reservation.as_ref().map_or(Ok(()), |own| own.map_peers(&parts));
+        let (is_mapped, agreed) = (mapped.is_ok(), agree(mapped.map(|()| 0)));
+        let Some(reservation) = reservation else { return agreed.map(|_| None) };
+        if !is_mapped || matches!(agreed, Err(Error::Exhausted(_))) {
+            reservation.cancel();
+            return agreed.map(|_| None);
+        }
+        let block = reservation.into_block(&parts)?.with_key(reports[members[0]].key);
+        match agreed {
+            Ok(_) => Ok(Some(block)),
+            Err(error) => {
+                unconfirmed(block.unconfirmed());
                 Err(error)
             }
-            (parts, _) => parts.map(|_| None),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::{Buffers, Collective, DType, Element, Op, Result, Team};
+use crate::{Buffers, Collective, DType, Element, ElementType, Op, Result, Team};
 
 /// Declares a collective's two forms. They share one body that is not generic, and in which the
 /// collective is a constant, so that it compiles once and to a straight path.
@@ -16,18 +16,18 @@ macro_rules! collectives {
             $(#[$doc])*
             #[inline]
             pub fn $apart<T: Element>(&self, input: &[T], output: &mut [T], $($name: $type),*) -> Result<()> {
-                self.$untyped(T::DTYPE, Buffers::Apart(cast_slice(input), cast_slice_mut(output)), $($name),*)
+                self.$untyped(T::DTYPE.into(), Buffers::Apart(cast_slice(input), cast_slice_mut(output)), $($name),*)
             }
 
             $(#[$in_place_doc])*
             #[inline]
             pub fn $in_place<T: Element>(&self, buffer: &mut [T], $($name: $type),*) -> Result<()> {
-                self.$untyped(T::DTYPE, Buffers::InPlace(cast_slice_mut(buffer)), $($name),*)
+                self.$untyped(T::DTYPE.into(), Buffers::InPlace(cast_slice_mut(buffer)), $($name),*)
             }
 
             #[inline(never)]
-            fn $untyped(&self, dtype: DType, buffers: Buffers, $($name: $type),*) -> Result<()> {
-                self.call($collective, dtype, buffers, None)
+            fn $untyped(&self, element: ElementType, buffers: Buffers, $($name: $type),*) -> Result<()> {
+                self.call($collective, element, buffers, None)
             }
         )*}
     };
@@ -149,32 +149,38 @@ collectives! {
 impl Team {
     /// Waits until every member has called this. What they put before it is then visible.
     pub fn barrier(&self) -> Result<()> {
-        self.call(Collective::Barrier, DType::U8, Buffers::InPlace(&mut []), None)
+        self.call(Collective::Barrier, DType::U8.into(), Buffers::InPlace(&mut []), None)
     }
 
     /// Makes any collective call, on elements whose type is known only at run time.
     ///
     /// The method named for each collective describes its buffers.
     #[inline]
-    pub fn collective(&self, collective: Collective, dtype: DType, buffers: Buffers) -> Result<()> {
+    pub fn collective(
+        &self,
+        collective: Collective,
+        element: impl Into<ElementType>,
+        buffers: Buffers,
+    ) -> Result<()> {
+        let element = element.into();
         match collective {
             Collective::Barrier => self.barrier(),
-            Collective::Allreduce(op) => self.allreduce_bytes(dtype, buffers, op),
-            Collective::Broadcast { root } => self.broadcast_bytes(dtype, buffers, root),
-            Collective::Alltoall => self.alltoall_bytes(dtype, buffers),
+            Collective::Allreduce(op) => self.allreduce_bytes(element, buffers, op),
+            Collective::Broadcast { root } => self.broadcast_bytes(element, buffers, root),
+            Collective::Alltoall => self.alltoall_bytes(element, buffers),
             Collective::Alltoallv { send, receive } => {
-                self.alltoallv_bytes(dtype, buffers, send, receive)
+                self.alltoallv_bytes(element, buffers, send, receive)
             }
-            Collective::Allgather => self.allgather_bytes(dtype, buffers),
-            Collective::Allgatherv(counts) => self.allgatherv_bytes(dtype, buffers, counts),
-            Collective::ReduceScatter(op) => self.reduce_scatter_bytes(dtype, buffers, op),
+            Collective::Allgather => self.allgather_bytes(element, buffers),
+            Collective::Allgatherv(counts) => self.allgatherv_bytes(element, buffers, counts),
+            Collective::ReduceScatter(op) => self.reduce_scatter_bytes(element, buffers, op),
             Collective::ReduceScatterv(op, counts) => {
-                self.reduce_scatterv_bytes(dtype, buffers, op, counts)
+                self.reduce_scatterv_bytes(element, buffers, op, counts)
             }
-            Collective::Reduce { op, root } => self.reduce_bytes(dtype, buffers, op, root),
-            Collective::Gather { root } => self.gather_bytes(dtype, buffers, root),
-            Collective::Scatter { root } => self.scatter_bytes(dtype, buffers, root),
-            Collective::Scan(op) => self.scan_bytes(dtype, buffers, op),
+            Collective::Reduce { op, root } => self.reduce_bytes(element, buffers, op, root),
+            Collective::Gather { root } => self.gather_bytes(element, buffers, root),
+            Collective::Scatter { root } => self.scatter_bytes(element, buffers, root),
+            Collective::Scan(op) => self.scan_bytes(element, buffers, op),
         }
     }
 }

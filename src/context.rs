@@ -1,6 +1,6 @@
 //! One-sided transfers and signals.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -8,7 +8,9 @@ use symcoll_core::{OneSided, Remote};
 use symcoll_cpu::{Block, Group};
 
 use crate::post::Post;
-use crate::{Bitwise, Cause, Element, Error, Request, Result, Signal, Slot, Window};
+use crate::{
+    Bitwise, Cause, Element, Error, ExclusiveCall, Request, Result, Signal, Slot, Timeout, Window,
+};
 
 /// The calls of a team in which its members need not all take part: transfers, signals, atomics
 /// and messages. Offsets and counts are in elements, and ranks are those of the team.
@@ -78,11 +80,38 @@ impl Context {
 
     /// Sets how long this rank waits on this team, and returns the earlier limit.
     pub fn set_timeout(&self, timeout: Duration) -> Duration {
+        self.replace_timeout(Timeout::new(timeout, "set_timeout")).limit
+    }
+
+    /// [`Self::set_timeout`] for a framework that has its own name for the setting.
+    pub fn replace_timeout(&self, timeout: Timeout) -> Timeout {
         self.group.set_timeout(timeout)
     }
 
-    /// Says that when this process exits, it will have meant to, so that its peers do not count it
-    /// as dead. It is for a runtime that may not drop its teams.
+    /// For a binding whose threads can share a team: claims it for one collective call. If another
+    /// thread has it, the team fails, since the two calls could be in another order on another rank.
+    #[inline(always)]
+    pub fn begin_exclusive_call(&self) -> Result<ExclusiveCall<'_>> {
+        self.try_begin_exclusive_call().ok_or_else(|| self.group.fail_concurrent_calls())
+    }
+
+    /// [`Self::begin_exclusive_call`] that leaves the team alone if another thread has it.
+    #[inline(always)]
+    pub fn try_begin_exclusive_call(&self) -> Option<ExclusiveCall<'_>> {
+        self.group.try_begin_call()
+    }
+
+    /// For a binding: locks a mutex whose holder may be waiting on this team, and obeys interrupts.
+    pub fn lock_interruptibly<'a, T>(
+        &self,
+        call: &'static str,
+        mutex: &'a Mutex<T>,
+    ) -> MutexGuard<'a, T> {
+        self.group.lock(call, mutex)
+    }
+
+    /// Makes an exit of this process with status 0 a clean shutdown. With any other, its peers count
+    /// it as dead. It is for a runtime that may not close its teams.
     pub fn expect_exit(&self) {
         self.group.job().expect_exit();
     }

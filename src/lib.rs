@@ -57,10 +57,11 @@ pub use symcoll_core::log::Level as LogLevel;
 pub use symcoll_core::rendezvous::{Identity, JobId, Launcher, Venue};
 pub use symcoll_core::steps::Buffers;
 pub use symcoll_core::{
-    Algorithm, Atomic, Bitwise, Cause, Cmp, DType, Element, Error, F8E4M3, F8E5M2, Failure, Op,
-    Operand, Result, Scalar, Scope, Settings, Signal, Simd, Transport, Update, bf16, f16, limits,
+    Algorithm, Atomic, Bitwise, Cause, Cmp, DType, DeviceErrors, Element, ElementType, Error,
+    F8E4M3, F8E5M2, Failure, Op, Operand, Result, Scalar, Scope, Settings, Signal, Simd, Timeout,
+    Transport, Unmet, Update, bf16, f16, limits,
 };
-pub use symcoll_cpu::Overlay;
+pub use symcoll_cpu::{ExclusiveCall, Overlay};
 pub use team::Team;
 pub use wait_set::WaitSet;
 pub use window::{Signals, Slot, Window};

@@ -9,7 +9,7 @@ use symcoll_collectives::mailbox::{Envelope, Mailbox, Ticket};
 
 use crate::post::{Borrowed, Owned, Post};
 use crate::request::Pending;
-use crate::{Context, Element, Error, Receipt, Request, Result};
+use crate::{Context, Element, ElementType, Error, Receipt, Request, Result};
 
 impl Context {
     /// Sends `message` to `rank`, which takes it with a receive that has the same tag and type.
@@ -78,7 +78,18 @@ impl Context {
         rank: usize,
         tag: u64,
     ) -> Request<B> {
-        let envelope = envelope(message.as_ref(), tag);
+        self.start_send_of(T::DTYPE.into(), message, rank, tag)
+    }
+
+    /// [`Self::start_send`] where the `T`s are the bytes of another type, known only at run time.
+    pub fn start_send_of<T: Element, B: AsRef<[T]> + Send + 'static>(
+        &self,
+        element: ElementType,
+        message: B,
+        rank: usize,
+        tag: u64,
+    ) -> Request<B> {
+        let envelope = Envelope { element, ..envelope(message.as_ref(), tag) };
         let queue = |mailbox: &mut Mailbox| mailbox.send(rank, envelope);
         self.start_message("send", Some(rank), queue, Outgoing(message, PhantomData), |sent, _| {
             sent.0
@@ -88,11 +99,22 @@ impl Context {
     /// [`Self::recv`] that returns at once. The request gives `buffer` back, with the receipt.
     pub fn start_recv<T: Element, B: AsMut<[T]> + Send + 'static>(
         &self,
-        mut buffer: B,
+        buffer: B,
         rank: impl Into<Option<usize>>,
         tag: u64,
     ) -> Request<(B, Receipt)> {
-        let (rank, room) = (rank.into(), envelope(buffer.as_mut(), tag));
+        self.start_recv_of(T::DTYPE.into(), buffer, rank.into(), tag)
+    }
+
+    /// The [`Self::start_recv`] for a message from [`Self::start_send_of`].
+    pub fn start_recv_of<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &self,
+        element: ElementType,
+        mut buffer: B,
+        rank: Option<usize>,
+        tag: u64,
+    ) -> Request<(B, Receipt)> {
+        let room = Envelope { element, ..envelope(buffer.as_mut(), tag) };
         let queue = |mailbox: &mut Mailbox| mailbox.receive(rank, room);
         self.start_message("recv", rank, queue, Incoming(buffer, PhantomData), |filled, receipt| {
             (filled.0, receipt)
@@ -129,7 +151,7 @@ impl Context {
 }
 
 fn envelope<T: Element>(elements: &[T], tag: u64) -> Envelope {
-    Envelope { tag, dtype: T::DTYPE, bytes: size_of_val(elements) }
+    Envelope { tag, element: T::DTYPE.into(), bytes: size_of_val(elements) }
 }
 
 struct Outgoing<B, T>(B, PhantomData<T>);

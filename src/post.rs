@@ -38,6 +38,8 @@ pub(crate) struct Post {
     is_helped: AtomicBool,
     /// Threads that are driving the mailbox. While there are any, the helper keeps out of the way.
     waiters: AtomicUsize,
+    /// By peer and tag, the calls of `subteam_among` that have listed it.
+    subteam_turns: Mutex<BTreeMap<(usize, u64), usize>>,
 }
 
 struct Office {
@@ -77,8 +79,13 @@ impl Post {
             owned: BTreeMap::new(),
             orphans: Vec::new(),
         });
-        let (is_helped, waiters) = Default::default();
-        Self { group, office, helper: Helper::new(), is_helped, waiters }
+        let (is_helped, waiters, subteam_turns) = Default::default();
+        Self { group, office, helper: Helper::new(), is_helped, waiters, subteam_turns }
+    }
+
+    /// Counts one more call of `subteam_among` that lists `peer` under `tag`.
+    pub fn next_subteam_turn(&self, peer: usize, tag: u64) -> usize {
+        *lock(&self.subteam_turns).entry((peer, tag)).and_modify(|turn| *turn += 1).or_default()
     }
 
     /// Queues a send or a receive, which owns its buffer if it does not block.

@@ -1,6 +1,7 @@
 //! Making teams out of teams.
 
 use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytemuck::{Zeroable, cast_slice, pod_read_unaligned};
 use symcoll_core::{CallKind, Signature};
@@ -63,6 +64,9 @@ impl Team {
     /// It waits for each member until that one calls, dies, leaves, or outlasts the timeout. This
     /// team fails, if it has not, and so do those split from it. Their buffers work on the new
     /// team; their windows can only be read locally.
+    ///
+    /// Across hosts, members that are cut off or silent may be shrinking too. The callers then get a
+    /// team only if they outnumber those, or are as many and include the lowest rank.
     pub fn shrink(&self) -> Result<Team> {
         Ok(Team::new(Engine::new(self.group.shrink()?)))
     }
@@ -73,20 +77,31 @@ impl Context {
     ///
     /// They meet through messages with `tag`, which no other message under way may have.
     pub fn subteam_among(&self, ranks: &[usize], tag: u64) -> Result<Team> {
-        self.check_members(ranks)?;
         let absent =
             || Error::Invalid(format!("subteam: rank {} is not on its own list", self.rank()));
+        // Only the listed ranks take part, so a call's place in the order is counted for each of them.
+        let listed = BTreeSet::from_iter(ranks.iter().copied());
+        let turns = BTreeMap::from_iter(
+            listed.into_iter().map(|rank| (rank, self.post.next_subteam_turn(rank, tag))),
+        );
+        self.check_members(ranks)?;
         ranks.contains(&self.rank()).then_some(()).ok_or_else(absent)?;
         // A report says where to write, so no stray message with this tag may pass for one.
         let round = Cell::new(0);
         let gather = |own: &[Report]| {
-            let list =
-                Signature::new(CallKind::Split).list(ranks).count(round.replace(round.get() + 1));
-            let message = [cast_slice(&list.0), cast_slice::<_, u8>(own)].concat();
-            ranks.iter().try_for_each(|&rank| self.send(&message, rank, tag))?;
-            let (mut reports, mut answer) = (vec![Report::zeroed(); self.size()], message.clone());
+            let round = round.replace(round.get() + 1);
+            let list = |rank| {
+                Signature::new(CallKind::Split)
+                    .list(&[ranks, &[turns[&rank]]].concat())
+                    .count(round)
+            };
+            let message = |rank| [cast_slice(&list(rank).0), cast_slice::<_, u8>(own)].concat();
+            ranks.iter().try_for_each(|&rank| self.send(&message(rank), rank, tag))?;
+            let (mut reports, mut answer) =
+                (vec![Report::zeroed(); self.size()], message(self.rank()));
             for &rank in ranks {
-                if self.recv(&mut answer, rank, tag)?.count != message.len() {
+                let list = list(rank);
+                if self.recv(&mut answer, rank, tag)?.count != answer.len() {
                     self.abort(&format!(
                         "subteam: rank {rank} had sent another message with tag {tag}"
                     ));
@@ -131,7 +146,7 @@ impl Context {
         let seats = members.iter().filter(|&&member| self.group.seat_of(member).is_some()).count();
         let reservation =
             members.contains(&self.rank()).then(|| job.reserve_team(seats)).transpose();
-        Ok(self.assemble(members, reservation, gather)?.map(|block| {
+        let child = |block| {
             let name = match members {
                 [first, second, .., last] if members.len() > 6 => {
                     format!("{}[{first}, {second}, ..., {last}]", self.name())
@@ -139,6 +154,8 @@ impl Context {
                 _ => format!("{}{members:?}", self.name()),
             };
             Team::new(Engine::new(self.group.child(block, members, name)))
-        }))
+        };
+        // Dropping an unconfirmed team tells the members that did get it not to wait for this rank.
+        Ok(self.assemble(members, reservation, gather, |block| drop(child(block)))?.map(child))
     }
 }

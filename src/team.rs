@@ -12,7 +12,7 @@ use symcoll_core::{CallKind, Signature, log};
 use symcoll_cpu::Engine;
 
 use crate::background::Background;
-use crate::{Algorithm, Buffers, Collective, Context, DType, Error, Result};
+use crate::{Algorithm, Buffers, Collective, Context, ElementType, Error, Result};
 
 /// One rank's handle on a set of ranks.
 ///
@@ -45,12 +45,13 @@ impl Team {
     pub(crate) fn call(
         &self,
         collective: Collective,
-        dtype: DType,
+        element: ElementType,
         buffers: Buffers,
         signature: Option<Signature>,
     ) -> Result<()> {
         let call =
-            match Call::new(collective, dtype, Lengths::from(&buffers), self.rank(), self.size()) {
+            match Call::new(collective, element, Lengths::from(&buffers), self.rank(), self.size())
+            {
                 Ok(call) => call,
                 Err(error) => return Err(self.refuse(error)),
             };
@@ -60,7 +61,7 @@ impl Team {
             return self.call_across(&call.clone(), buffers, signature);
         }
         let plan = self.table.plan(&call);
-        let reduction = collective.op().map(|op| (dtype, op));
+        let reduction = collective.op().map(|op| (element.dtype, op));
         self.with_engine(
             #[inline(always)]
             |engine| {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use symcoll_core::{Condition, OneSided};
+use symcoll_core::{Condition, OneSided, Unmet};
 
 use crate::{Cmp, Error, Operand, Result, Scalar, Window};
 
@@ -58,9 +58,10 @@ impl<T: Scalar> Window<T> {
     #[inline]
     pub fn wait_until(&self, index: usize, cmp: Cmp, value: T) -> Result<T> {
         self.remote("wait_until", index, 1, self.memory.group.rank())?;
-        self.memory
-            .group
-            .wait("wait_until", || Some(self.observe(index)).filter(|&now| cmp.holds(now, value)))
+        let unmet = || Some(Unmet::new(index, cmp, value, self.observe(index)));
+        self.memory.group.wait("wait_until", unmet, || {
+            Some(self.observe(index)).filter(|&now| cmp.holds(now, value))
+        })
     }
 
     /// Whether the element at `index` compares true with `value`.
@@ -90,10 +91,14 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
     pub fn wait_until_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<()> {
         let search = self.search("wait_until_all", cmp, operand.into())?;
         let mut waiting = search.condition.positions(0).peekable();
-        self.window.memory.group.wait(search.call, || {
-            while waiting.next_if(|&position| search.holds(position)).is_some() {}
-            waiting.peek().is_none().then_some(())
-        })
+        self.window.memory.group.wait(
+            search.call,
+            || search.unmet(),
+            || {
+                while waiting.next_if(|&position| search.holds(position)).is_some() {}
+                waiting.peek().is_none().then_some(())
+            },
+        )
     }
 
     /// Waits until an element compares true, and returns its position. An empty set gives `None`.
@@ -188,6 +193,10 @@ impl<T: Scalar> Search<'_, T> {
         Some(Vec::from_iter(self.matches(0))).filter(|positions| !positions.is_empty())
     }
 
+    fn unmet(&self) -> Option<Unmet> {
+        self.condition.first_unmet(|index| self.window.observe(index))
+    }
+
     fn fair_start(&self) -> usize {
         self.condition.fair_start(&self.window.memory.searches)
     }
@@ -195,9 +204,10 @@ impl<T: Scalar> Search<'_, T> {
     /// Waits for `look`, unless the set is empty.
     fn wait<R>(&self, mut look: impl FnMut() -> Option<R>) -> Result<Option<R>> {
         let is_empty = self.condition.positions(0).next().is_none();
-        self.window
-            .memory
-            .group
-            .wait(self.call, || if is_empty { Some(None) } else { look().map(Some) })
+        self.window.memory.group.wait(
+            self.call,
+            || self.unmet(),
+            || if is_empty { Some(None) } else { look().map(Some) },
+        )
     }
 }

@@ -51,6 +51,7 @@ pub struct Slot<'a, T> {
 
 impl<T: Element> Window<T> {
     pub(crate) fn new(group: Arc<Group>, block: Arc<Block>) -> Self {
+        group.add_window(&block);
         let _hold = group.abroad().map(|abroad| abroad.expose(&group, &block));
         Self::wrap(Memory { group, bytes: block.bytes(), block, _hold, searches: Arc::default() })
     }
@@ -107,8 +108,19 @@ impl<T: Element> Window<T> {
     /// sleeps in a wait notices it within 10 ms.
     pub fn peer_ptr(&self, rank: usize) -> Result<*mut T> {
         self.remote("peer_ptr", 0, 0, rank)?;
-        let afar = || Error::invalid(format_args!("peer_ptr: rank {rank} is on another host"));
-        Ok(self.memory.block.address(self.memory.group.seat_of(rank).ok_or_else(afar)?).cast())
+        if self.memory.group.is_inherited() {
+            return Err(Error::Forked);
+        }
+        let remote = || Error::invalid(format_args!("peer_ptr: rank {rank} is on another host"));
+        Ok(self.memory.block.expose(self.memory.group.seat_of(rank).ok_or_else(remote)?).cast())
+    }
+
+    /// Where `rank`'s copy is in this process, if it is on this host. Unlike [`Self::peer_ptr`], this
+    /// is only for comparing addresses: a forked child gets no copy of it.
+    #[inline]
+    pub fn peer_address(&self, rank: usize) -> Option<usize> {
+        let seat = (rank < self.memory.group.size()).then(|| self.memory.group.seat_of(rank))??;
+        Some(self.memory.block.address(seat).addr())
     }
 
     /// Copies `pages` of the program's own to the start of this rank's copy, and then makes them that

@@ -2,4 +2,6 @@
 
 fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libsymcoll.so.0");
+    // Its threads and its exit hooks outlive a `dlclose`.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
 }

@@ -61,7 +61,7 @@ fn bench_and_doctor_cover_npus() {
     fails("ASCEND_HOME_PATH=/nowhere $S bench --backend acl", 1, "cannot load libacl_rt.so");
     let report = succeeds("$S doctor");
     assert!(
-        report.contains("backend acl    8 x ") && report.contains("emulated     signal add"),
+        report.contains("backend acl    8 x ") && report.contains("emulated     signal set and add"),
         "{report}"
     );
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use symcoll_core::steps::{Buffers, Extents};
-use symcoll_core::{CallKind, DType, Error, Op, Result, Signature};
+use symcoll_core::{CallKind, DType, ElementType, Error, Op, Result, Signature};
 
 /// A collective, with every argument but its buffers. Counts are in elements, one for each rank.
 #[derive(Clone, Copy, Debug)]
@@ -165,12 +165,12 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub fn new(
         collective: Collective<'a>,
-        dtype: DType,
+        element: impl Into<ElementType>,
         lengths: Lengths,
         rank: usize,
         size: usize,
     ) -> Result<Self> {
-        let kind = collective.kind();
+        let (kind, element @ ElementType { dtype, .. }) = (collective.kind(), element.into());
         let mut signature = Signature::new(kind);
         if let Some(op) = collective.op() {
             op.check(dtype)?;
@@ -189,7 +189,7 @@ impl<'a> Call<'a> {
         }
         let needs = Needs::of(collective, dtype, lengths, rank, size)?;
         if kind != CallKind::Barrier {
-            signature = signature.dtype(dtype).count(needs.count);
+            signature = signature.dtype(element).count(needs.count);
         }
         let shift = dtype.size().trailing_zeros();
         let is_uneven = matches!(kind, CallKind::Allgatherv | CallKind::ReduceScatterv);

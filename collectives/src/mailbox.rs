@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 
 use bytemuck::{Pod, Zeroable};
-use symcoll_core::{Cause, DType, Halted, Loan, Pipes};
+use symcoll_core::{Cause, DType, ElementType, Halted, Loan, Pipes};
 
 /// Names a send or a receive until its result is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,7 +38,7 @@ pub struct Envelope {
     /// Sends match receives with the same tag.
     pub tag: u64,
     /// The type of the elements.
-    pub dtype: DType,
+    pub element: ElementType,
     /// Their size.
     pub bytes: usize,
 }
@@ -47,7 +47,7 @@ pub struct Envelope {
 #[repr(C)]
 struct Header {
     tag: u64,
-    dtype: u64,
+    element: u64,
     bytes: u64,
     loan: u64,
 }
@@ -215,8 +215,8 @@ impl Mailbox {
         if pipes.read(source, bytemuck::bytes_of_mut(&mut header)) == 0 {
             return Ok(false);
         }
-        let dtype = DType::from_repr(header.dtype as u8).unwrap_or(DType::U8);
-        let envelope = Envelope { tag: header.tag, dtype, bytes: header.bytes as usize };
+        let element = ElementType::from_bits(header.element as u32).unwrap_or(DType::U8.into());
+        let envelope = Envelope { tag: header.tag, element, bytes: header.bytes as usize };
         let loan = Loan::new(header.loan);
         let index = self.arrivals.len();
         let arrival = Arrival { source, envelope, loan, read: Some(0), receiver: None, kept: None };
@@ -243,7 +243,7 @@ impl Mailbox {
             return Ok(false);
         };
         let Listening { ticket, room, .. } = self.listening.remove(position);
-        if sent.dtype != room.dtype || sent.bytes > room.bytes {
+        if sent.element != room.element || sent.bytes > room.bytes {
             return Err(pipes.fail(Cause::mismatch(
                 (source, format_args!("send of {sent}")),
                 (self.rank, format_args!("recv of up to {room}")),
@@ -275,13 +275,19 @@ impl Mailbox {
 
 impl Envelope {
     fn receipt(self, peer: usize) -> Receipt {
-        Receipt { peer, count: self.bytes / self.dtype.size() }
+        Receipt { peer, count: self.bytes / self.element.dtype.size() }
     }
 }
 
 impl std::fmt::Display for Envelope {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} x {} with tag {}", self.bytes / self.dtype.size(), self.dtype, self.tag)
+        write!(
+            f,
+            "{} x {} with tag {}",
+            self.bytes / self.element.dtype.size(),
+            self.element,
+            self.tag
+        )
     }
 }
 
@@ -298,7 +304,7 @@ impl Sending {
             let loan = pipes.lend(peer, bytes);
             let header = Header {
                 tag: self.envelope.tag,
-                dtype: self.envelope.dtype as u64,
+                element: self.envelope.element.to_bits().into(),
                 bytes: bytes.len() as u64,
                 loan: loan.map_or(0, Loan::get),
             };

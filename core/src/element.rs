@@ -66,11 +66,6 @@ impl DType {
         self.is_integer() || matches!(self, Self::F32 | Self::F64)
     }
 
-    /// The type in which it is reduced.
-    pub const fn accumulator(self) -> Self {
-        if self.is_scalar() { self } else { Self::F32 }
-    }
-
     /// Whether this is one of the integer types.
     #[inline]
     pub const fn is_integer(self) -> bool {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Unmet;
+
 /// The result of a symcoll call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -78,7 +80,7 @@ pub struct Failure {
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the messages explain the fields")]
 pub enum Cause {
-    /// A rank was killed, panicked, or exited without closing.
+    /// A rank was killed, panicked, or exited without closing or with a failing status.
     #[error("rank {rank} (pid {pid}) died")]
     Died { rank: usize, pid: u32 },
     /// Ranks that the call needs have closed or dropped the team.
@@ -87,13 +89,27 @@ pub enum Cause {
     /// A rank has gone without saying that it had sent all it meant to.
     #[error("rank {rank} ended without calling close, and this wait may have been for it")]
     Unclosed { rank: usize },
-    /// A wait outlasted the timeout.
+    /// A wait outlasted the timeout. It was for the ranks `awaited`, or for a signal that is `unmet`.
     #[error(
-        "rank {rank} gave up after waiting {} for {} (the timeout is set by SYMCOLL_TIMEOUT)",
+        "rank {rank} gave up after waiting {} for {} (the timeout is set by {set_by})",
         humantime::format_duration(*after),
-        RankList(awaited)
+        unmet.map_or_else(|| RankList(awaited).to_string(), |unmet| unmet.to_string())
     )]
-    Timeout { rank: usize, after: Duration, awaited: Vec<usize> },
+    Timeout {
+        rank: usize,
+        after: Duration,
+        set_by: String,
+        awaited: Vec<usize>,
+        unmet: Option<Unmet>,
+    },
+    /// A shrink would have left out too many ranks that may still be running.
+    #[error(
+        "this rank is in contact with only {}, and {} may be going on without it: that takes a \
+         majority, or the half with the lowest rank",
+        RankList(reached),
+        RankList(unreached)
+    )]
+    NoQuorum { reached: Vec<usize>, unreached: Vec<usize> },
     /// Two ranks made different calls.
     #[error("rank {} made {}, but rank {} made {}", ranks[0], calls[0], ranks[1], calls[1])]
     Mismatch { ranks: [usize; 2], calls: [String; 2] },

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod element;
+mod element_type;
 mod error;
 mod one_sided;
 mod op;
@@ -11,6 +12,7 @@ mod pipes;
 mod scalar;
 mod settings;
 mod signature;
+mod timeout;
 
 pub mod arena;
 pub mod hosts;
@@ -22,14 +24,33 @@ pub mod rendezvous;
 pub mod steps;
 
 pub use element::{DType, Element, F8E4M3, F8E5M2, Minifloat};
+pub use element_type::ElementType;
 pub use error::{Cause, Error, Failure, Halted, RankList, Result};
 pub use half::{bf16, f16};
-pub use one_sided::{Cmp, Condition, OneSided, Operand, Remote, Scope, Signal, Update};
+pub use one_sided::{Cmp, Condition, OneSided, Operand, Remote, Scope, Signal, Unmet, Update};
 pub use op::{Op, OpKind};
 pub use pipes::{Loan, Pipes};
 pub use scalar::{Atomic, Bitwise, Scalar};
-pub use settings::{Algorithm, Settings, Simd, Transport, parse_duration, parse_size};
+pub use settings::{
+    Algorithm, DeviceErrors, Settings, Simd, Transport, parse_duration, parse_size,
+};
 pub use signature::{CallKind, Signature};
+pub use timeout::Timeout;
+
+/// `count` zeroed elements of ordinary memory. Unlike `vec!`, it does not abort if there is none.
+pub fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(count).map_err(|()| {
+        let bytes = count.saturating_mul(size_of::<T>());
+        Error::Exhausted(format!("cannot allocate {bytes} bytes of ordinary memory"))
+    })
+}
+
+/// A copy of `elements`, allocated as by [`zeroed`].
+pub fn copied<T: bytemuck::Pod>(elements: &[T]) -> Result<Vec<T>> {
+    let mut copy = zeroed(elements.len())?;
+    copy.copy_from_slice(elements);
+    Ok(copy)
+}
 
 /// Locks `mutex`, even after a panic: the team has failed by then, and says so itself.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,25 +1,78 @@
 //! The lower layer as a backend provides it.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Atomic, DType, Error, Result, Scalar};
+use serde::{Deserialize, Serialize};
+
+use crate::{Atomic, DType, Error, Result, Scalar, with_type};
 
 /// How a wait or test compares an element (on the left) with its operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::FromRepr,
+)]
 pub enum Cmp {
     /// `==`
+    #[strum(serialize = "==")]
     Eq,
     /// `!=`
+    #[strum(serialize = "!=")]
     Ne,
     /// `>`
+    #[strum(serialize = ">")]
     Gt,
     /// `>=`
+    #[strum(serialize = ">=")]
     Ge,
     /// `<`
+    #[strum(serialize = "<")]
     Lt,
     /// `<=`
+    #[strum(serialize = "<=")]
     Le,
+}
+
+/// An element that a wait was still waiting for when it timed out.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unmet {
+    /// Its index in its array. A GPU kernel's wait on a bare pointer has none.
+    pub index: Option<usize>,
+    /// Its type.
+    pub dtype: DType,
+    /// The comparison.
+    pub cmp: Cmp,
+    /// The bits of the value that it was compared with.
+    pub operand: u64,
+    /// The bits that it held.
+    pub seen: u64,
+}
+
+impl Unmet {
+    /// The element at `index`, which held `seen`.
+    pub fn new<T: Scalar>(index: usize, cmp: Cmp, operand: T, seen: T) -> Self {
+        let (operand, seen) = (operand.to_word(), seen.to_word());
+        Self { index: Some(index), dtype: T::DTYPE, cmp, operand, seen }
+    }
+}
+
+impl fmt::Display for Unmet {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [operand, seen] = [self.operand, self.seen].map(|bits| {
+            with_type!(self.dtype, T in scalars => T::from_word(bits).to_string(), bits.to_string())
+        });
+        let element = self.index.map_or("an element".into(), |index| format!("element {index}"));
+        write!(f, "{element} to be {} {operand}, but it is {seen}", self.cmp)
+    }
 }
 
 impl Cmp {
@@ -97,9 +150,23 @@ impl<T: Scalar> Condition<'_, T> {
     /// Whether `value` satisfies the element at `position`.
     #[inline]
     pub fn holds(&self, position: usize, value: T) -> bool {
+        self.cmp.holds(value, self.operand_at(position))
+    }
+
+    /// The first element that compares false, given how to `read` one by its index.
+    pub fn first_unmet(&self, read: impl Fn(usize) -> T) -> Option<Unmet> {
+        self.positions(0).find_map(|position| {
+            let index = self.elements.start + position;
+            let (operand, seen) = (self.operand_at(position), read(index));
+            (!self.cmp.holds(seen, operand)).then(|| Unmet::new(index, self.cmp, operand, seen))
+        })
+    }
+
+    #[inline]
+    fn operand_at(&self, position: usize) -> T {
         match self.operand {
-            Operand::Scalar(operand) => self.cmp.holds(value, operand),
-            Operand::Vector(operands) => self.cmp.holds(value, operands[position]),
+            Operand::Scalar(operand) => operand,
+            Operand::Vector(operands) => operands[position],
         }
     }
 }
@@ -255,7 +322,13 @@ pub trait OneSided {
     fn observe<T: Scalar>(&self, memory: &Self::Memory, index: usize) -> T;
 
     /// Repeats `look` until it finds something, waking whenever this rank's memory changes.
-    fn wait<R>(&self, call: &'static str, look: impl FnMut() -> Option<R>) -> Result<R>;
+    /// `unmet` describes what is missing, if the wait times out.
+    fn wait<R>(
+        &self,
+        call: &'static str,
+        unmet: impl Fn() -> Option<Unmet>,
+        look: impl FnMut() -> Option<R>,
+    ) -> Result<R>;
 
     /// Tries `look` once. It fails if a member has died, so that a polling loop cannot hang.
     fn test<R>(&self, call: &'static str, look: impl FnMut() -> Option<R>) -> Result<Option<R>>;

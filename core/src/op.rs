@@ -5,7 +5,7 @@ use crate::{DType, Error, Result};
 /// How a reduction combines the ranks' elements: in rank order, host by host. The bits depend only
 /// on which ranks share a host.
 ///
-/// Floats narrower than `f32` accumulate in `f32` and round once. Integers wrap.
+/// Floats narrower than `f32` accumulate in `f32` and round once. Integer sums and products wrap.
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumDiscriminants)]
 #[strum_discriminants(name(OpKind), repr(u8), strum(serialize_all = "lowercase"))]
 #[strum_discriminants(doc = "An [`Op`] without its factor.")]
@@ -24,7 +24,7 @@ pub enum Op {
     Min,
     /// The greatest element. NaN propagates, and +0 is above -0.
     Max,
-    /// The sum, divided once by the number of ranks. Integers truncate.
+    /// The sum, divided once by the number of ranks. For integers it is the exact mean, truncated.
     Avg,
     /// The sum after each input is multiplied by a factor, which is the same on all ranks.
     ScaledSum(f64),
@@ -46,6 +46,20 @@ impl Op {
     /// What combines partial results: inputs have been scaled before, and the total is divided after.
     pub fn partial(self) -> Self {
         if matches!(self, Self::Avg | Self::ScaledSum(_)) { Self::Sum } else { self }
+    }
+
+    /// The type of a partial result for `dtype`, and how many bytes of it each byte of input becomes.
+    ///
+    /// An integer average must not overflow. For 64-bit inputs it sums the high and the low 32 bits
+    /// separately, in two accumulators.
+    pub fn accumulator(self, dtype: DType) -> (DType, usize) {
+        match dtype.size() {
+            size if !dtype.is_scalar() => (DType::F32, 4 / size),
+            size @ (1 | 2) if self == Self::Avg => (DType::I32, 4 / size),
+            4 if self == Self::Avg && dtype.is_integer() => (DType::F64, 2),
+            _ if self == Self::Avg && dtype.is_integer() => (DType::I64, 2),
+            _ => (dtype, 1),
+        }
     }
 
     /// Refuses a type on which this operator has no meaning.

@@ -156,7 +156,7 @@ fn integers(dtype: DType, op: Op, values: impl ExactSizeIterator<Item = i128>) -
         Op::Or => a | b,
         Op::Xor => a ^ b,
     });
-    wrap(dtype, total.unwrap_or(0)) / if op == Op::Avg { ranks } else { 1 }
+    wrap(dtype, total.unwrap_or(0) / if op == Op::Avg { ranks } else { 1 })
 }
 
 /// Doing an `f32` operation in `f64` and rounding gives exactly the `f32` result.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use crate::{Error, Result, log};
+use crate::{Error, Result, Timeout, log};
 
 /// The ways in which a collective moves data.
 #[derive(
@@ -68,7 +68,20 @@ pub enum Transport {
     Fabric,
 }
 
-/// One rank's settings. Each field but the last has an environment variable.
+/// What happens when a call fails after it was put on a stream that the program lent.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::Display, strum::VariantNames,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum DeviceErrors {
+    /// The error is printed and the stream's later work never runs, since it would read garbage.
+    /// A GPU's context fails, and on an NPU the process ends.
+    Fatal,
+    /// The stream goes on, and the program asks the team for errors before it trusts any result.
+    Recoverable,
+}
+
+/// One rank's settings. Each field but `interrupted` has an environment variable.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
@@ -94,14 +107,21 @@ pub struct Settings {
     pub interface: Option<String>,
     /// `SYMCOLL_LINK_TIMEOUT`: how long another host may go without answering.
     pub link_timeout: Duration,
+    /// `SYMCOLL_DEVICE_ERRORS`: whether a failed call on a borrowed stream stops that stream.
+    pub device_errors: DeviceErrors,
     /// Polled about every 10 ms by a long wait, which fails the team if this returns true.
     pub interrupted: fn() -> bool,
+    /// The latest timeout whose source is known. If `timeout` differs, the program assigned it.
+    attributed_timeout: Timeout,
 }
 
 impl Default for Settings {
     fn default() -> Self {
+        let timeout = Duration::from_secs(600);
         Self {
-            timeout: Duration::from_secs(600),
+            timeout,
+            attributed_timeout: Timeout::new(timeout, "default; SYMCOLL_TIMEOUT changes it"),
+            device_errors: DeviceErrors::Fatal,
             warn_after: Duration::from_secs(30),
             log: log::Level::Warn,
             algorithm: None,
@@ -131,6 +151,17 @@ impl Settings {
         Ok(self)
     }
 
+    /// The timeout, and what set it.
+    pub fn timeout(&self) -> Timeout {
+        let known = Some(&self.attributed_timeout).filter(|known| known.limit == self.timeout);
+        known.cloned().unwrap_or_else(|| Timeout::new(self.timeout, "Settings::timeout"))
+    }
+
+    /// Sets the timeout, and what errors give as its source.
+    pub fn set_timeout(&mut self, timeout: Timeout) {
+        (self.timeout, self.attributed_timeout) = (timeout.limit, timeout);
+    }
+
     /// The settings that all ranks must share, each with its variable.
     pub fn shared(&self) -> [(&'static str, u64); 3] {
         let algorithm = self.algorithm.map_or(0, |forced| forced as u64 + 1);
@@ -150,7 +181,10 @@ impl Settings {
         let unless = |word: &str| Some(text.as_str()).filter(|text| *text != word);
         let mut apply = || {
             match name {
-                "SYMCOLL_TIMEOUT" => self.timeout = parse_duration(&text)?,
+                "SYMCOLL_TIMEOUT" => {
+                    self.set_timeout(Timeout::new(parse_duration(&text)?, "SYMCOLL_TIMEOUT"))
+                }
+                "SYMCOLL_DEVICE_ERRORS" => self.device_errors = choice(&text)?,
                 "SYMCOLL_WARN_AFTER" => self.warn_after = parse_duration(&text)?,
                 "SYMCOLL_LOG" => self.log = choice(&text)?,
                 "SYMCOLL_ALGORITHM" => self.algorithm = unless("auto").map(choice).transpose()?,

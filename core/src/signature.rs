@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 
 use siphasher::sip::SipHasher13;
 
-use crate::{DType, Op, OpKind};
+use crate::{ElementType, Op, OpKind};
 
 /// The calls that all members of a team make together.
 #[derive(
@@ -85,16 +86,16 @@ impl CallKind {
 
 /// A call's kind, type, operator, root and count, packed so that comparing takes three words.
 ///
-/// The first word has a byte each for kind, type and operator, a flag for uneven counts, and the
-/// root in its upper half; zero means "none". Then come the count, and the factor or a digest.
+/// The first word holds the kind, the operator, a flag for uneven counts, the root and the type; a
+/// field of zero means "none". Then come the count, and the factor or a digest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Signature(pub [u64; 3]);
 
 impl Signature {
-    const DTYPE: u32 = 8;
-    const OP: u32 = 16;
-    const UNEVEN: u32 = 24;
-    const ROOT: u32 = 32;
+    const OP: Range<u32> = 8..12;
+    const UNEVEN: Range<u32> = 12..16;
+    const ROOT: Range<u32> = 16..32;
+    const TYPE: Range<u32> = 32..32 + ElementType::BITS;
 
     /// A call with no arguments yet.
     #[inline]
@@ -104,8 +105,8 @@ impl Signature {
 
     /// Adds the element type.
     #[inline]
-    pub fn dtype(mut self, dtype: DType) -> Self {
-        self.0[0] |= (dtype as u64 + 1) << Self::DTYPE;
+    pub fn dtype(mut self, element: impl Into<ElementType>) -> Self {
+        self.0[0] |= u64::from(element.into().to_bits()) << Self::TYPE.start;
         self
     }
 
@@ -119,7 +120,7 @@ impl Signature {
     /// Adds the operator.
     #[inline]
     pub fn op(mut self, op: Op) -> Self {
-        self.0[0] |= (OpKind::from(op) as u64 + 1) << Self::OP;
+        self.0[0] |= (OpKind::from(op) as u64 + 1) << Self::OP.start;
         self.0[2] ^= op.factor().to_bits();
         self
     }
@@ -127,7 +128,7 @@ impl Signature {
     /// Adds the root.
     #[inline]
     pub fn root(mut self, root: usize) -> Self {
-        self.0[0] |= (root as u64 + 1) << Self::ROOT;
+        self.0[0] |= (root as u64 + 1) << Self::ROOT.start;
         self
     }
 
@@ -135,7 +136,7 @@ impl Signature {
     pub fn list(mut self, list: &[usize]) -> Self {
         let mut hasher = SipHasher13::new();
         list.hash(&mut hasher);
-        self.0[0] |= 1 << Self::UNEVEN;
+        self.0[0] |= 1 << Self::UNEVEN.start;
         self.0[2] ^= hasher.finish();
         self
     }
@@ -145,30 +146,30 @@ impl Signature {
         CallKind::from_repr(self.0[0] as u8).unwrap_or(CallKind::Refused)
     }
 
-    fn field(self, shift: u32) -> Option<u8> {
-        ((self.0[0] >> shift) as u8).checked_sub(1)
+    fn field(self, bits: Range<u32>) -> u32 {
+        (self.0[0] >> bits.start & ((1 << bits.len()) - 1)) as u32
     }
 }
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let [head, count, detail] = self.0;
+        let [_, count, detail] = self.0;
         write!(f, "{}", self.kind())?;
-        match self.field(Self::DTYPE).and_then(DType::from_repr) {
+        match ElementType::from_bits(self.field(Self::TYPE)) {
             Some(dtype) if self.kind() == CallKind::Alltoallv => write!(f, " of {dtype}")?,
             Some(dtype) => write!(f, " of {count} x {dtype}")?,
             None => {}
         }
-        let op = self.field(Self::OP).and_then(OpKind::from_repr);
+        let op = (self.field(Self::OP) as u8).checked_sub(1).and_then(OpKind::from_repr);
         if let Some(op) = op {
             write!(f, " {op}")?;
         }
-        if self.field(Self::UNEVEN).is_some() {
+        if self.field(Self::UNEVEN) != 0 {
             write!(f, " with a list that hashes to {detail:x}")?;
         } else if op == Some(OpKind::ScaledSum) {
             write!(f, " by {}", f64::from_bits(detail))?;
         }
-        match (head >> Self::ROOT).checked_sub(1) {
+        match self.field(Self::ROOT).checked_sub(1) {
             Some(root) => write!(f, " with root {root}"),
             None => Ok(()),
         }

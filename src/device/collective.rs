@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use symcoll_collectives::{Call, Lengths};
 use symcoll_core::steps::Area;
-use symcoll_core::{CallKind, Signature, lock};
+use symcoll_core::{CallKind, Signature};
 use symcoll_device::{Inside, MAX_RANKS, Offers};
 
 use super::runner::Turn;
 use super::team::Order;
 use super::{DeviceSlice, DeviceTeam, Stream};
-use crate::{Collective, DType, Error, Op, Result};
+use crate::{Collective, DType, ElementType, Error, Op, Result};
 
 impl DeviceTeam {
     /// Puts any collective on `stream`. With no `output` it is in place.
@@ -25,8 +25,23 @@ impl DeviceTeam {
         output: Option<DeviceSlice>,
         stream: &Stream,
     ) -> Result<()> {
+        self.collective_of(input.dtype().into(), collective, input, output, stream)
+    }
+
+    /// [`Self::collective`] on elements that hold a more specific type, which ranks must agree on.
+    pub fn collective_of(
+        &self,
+        element: ElementType,
+        collective: Collective,
+        input: DeviceSlice,
+        output: Option<DeviceSlice>,
+        stream: &Stream,
+    ) -> Result<()> {
         let (read, written) = (input.addresses(), output.map_or(0..0, DeviceSlice::addresses));
         let checked = match output {
+            _ if element.dtype != input.dtype() => {
+                Err(Error::Invalid(format!("the input holds {}, not {element}", input.dtype())))
+            }
             Some(output) if output.dtype() != input.dtype() => Err(Error::Invalid(format!(
                 "the input holds {}, and the output {}",
                 input.dtype(),
@@ -38,10 +53,9 @@ impl DeviceTeam {
             Some(output) => Ok(Lengths::Apart(input.bytes(), output.bytes())),
             None => Ok(Lengths::InPlace(input.bytes())),
         };
-        let call = checked.and_then(|lengths| {
-            Call::new(collective, input.dtype(), lengths, self.rank(), self.size())
-        });
-        let call = call.map_err(|error| self.refuse(error, stream))?;
+        let call = checked
+            .and_then(|lengths| Call::new(collective, element, lengths, self.rank(), self.size()));
+        let call = call.map_err(|error| self.refuse(error))?;
         let part = |whole: DeviceSlice<'_>, bytes: &Range<usize>| -> Result<Range<u64>> {
             Ok(whole.cast(DType::U8)?.slice(bytes.clone())?.addresses())
         };
@@ -74,8 +88,9 @@ impl DeviceTeam {
     }
 
     /// As [`Team::refuse`](crate::Team::refuse).
-    pub fn refuse(&self, error: Error, stream: &Stream) -> Error {
-        self.meet(CallKind::Refused, stream).err().unwrap_or(error)
+    /// It goes on a stream of the team's own, since it has no result that other work could read.
+    pub fn refuse(&self, error: Error) -> Error {
+        self.meet(CallKind::Refused, &self.own_stream).err().unwrap_or(error)
     }
 
     fn meet(&self, kind: CallKind, stream: &Stream) -> Result<()> {
@@ -91,8 +106,11 @@ impl DeviceTeam {
     }
 
     fn enqueue(&self, call: &Call, buffers: [Range<u64>; 2], stream: &Stream) -> Result<()> {
-        self.admit(stream)?;
-        let Order { host, calls, last_stream } = &mut *lock(&self.order);
+        match self.admit(stream) {
+            Err(error @ Error::Invalid(_)) => return Err(self.refuse(error)),
+            admitted => admitted?,
+        }
+        let Order { host, calls, last_stream, .. } = &mut *self.begin_call()?;
         *calls += 1;
         let offers = &|areas: &[Area]| self.offers(areas, &buffers);
         let turn = Turn { call, number: *calls, buffers: buffers.clone(), host, offers, stream };
@@ -106,7 +124,7 @@ impl DeviceTeam {
         for area in
             areas.iter().map(|&area| area as usize).filter(|&area| !buffers[area].is_empty())
         {
-            offers[area] = self.heap().seen_at(self.rank(), buffers[area].clone())?;
+            offers[area] = self.segments.seen_at(self.rank(), buffers[area].clone())?;
         }
         Some(offers)
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use range_alloc::RangeAllocator;
@@ -28,24 +28,33 @@ type Origin = [u8; 32];
 /// The segments that this process has, its own and imported. Ranks that are threads share them.
 static MAPPED: Mutex<BTreeMap<Origin, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
 
-/// Told each new segment's number and size, and each rank's copy of it as mapped here.
-pub(super) type Listener = Box<dyn Fn(usize, usize, [u64; MAX_RANKS]) -> Result<()> + Send + Sync>;
+/// Told of each segment that is added or freed: its number, its size or zero, each rank's copy of it
+/// as mapped here, and how many numbers there now are.
+pub(super) type Listener =
+    Box<dyn Fn(usize, usize, [u64; MAX_RANKS], usize) -> Result<()> + Send + Sync>;
 
+/// The allocator. It is used only within a collective call.
 pub(super) struct Heap {
     /// For the library's own copies.
     pub stream: Stream,
     pub listener: Option<Listener>,
-    segments: Vec<Segment>,
+    pub segments: Segments,
+    /// Each segment's free ranges. A number whose segment has been freed has none, and is reused.
+    free: Vec<Option<RangeAllocator<usize>>>,
     /// In the order of allocation, which is the same on every rank.
     blocks: Vec<Block>,
 }
 
+/// Where the heap is mapped, for any thread to look up. No one holds its lock while waiting for a peer.
+#[derive(Clone, Default)]
+pub(super) struct Segments(Arc<RwLock<BTreeMap<usize, Segment>>>);
+
 struct Segment {
+    bytes: usize,
     /// By rank, as mapped in this process.
     copies: Vec<Arc<Allocation>>,
     /// Where each rank has this rank's copy mapped.
     seen_at: [u64; MAX_RANKS],
-    free: RangeAllocator<usize>,
 }
 
 struct Block {
@@ -74,38 +83,64 @@ struct Listing {
     export: Export,
 }
 
+impl Segments {
+    /// The address in this process of `peer`'s copy of `addresses`, which are `rank`'s own.
+    pub fn address_on(&self, rank: usize, addresses: Range<u64>, peer: usize) -> Option<u64> {
+        self.find(rank, addresses, |segment, offset| segment.copies[peer].address() + offset)
+    }
+
+    /// Where each rank has `addresses` of `rank`'s own mapped.
+    pub fn seen_at(&self, rank: usize, addresses: Range<u64>) -> Option<[u64; MAX_RANKS]> {
+        self.find(rank, addresses, |segment, offset| segment.seen_at.map(|start| start + offset))
+    }
+
+    fn find<R>(
+        &self,
+        rank: usize,
+        addresses: Range<u64>,
+        found: impl Fn(&Segment, u64) -> R,
+    ) -> Option<R> {
+        self.read().values().find_map(|segment| {
+            let start = segment.copies[rank].address();
+            let is_within =
+                start <= addresses.start && addresses.end <= start + segment.bytes as u64;
+            is_within.then(|| found(segment, addresses.start - start))
+        })
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, BTreeMap<usize, Segment>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns what was there, so that it is freed with no lock held.
+    fn replace(&self, number: usize, segment: Option<Segment>) -> Option<Segment> {
+        let mut segments = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        match segment {
+            Some(segment) => segments.insert(number, segment),
+            None => segments.remove(&number),
+        }
+    }
+}
+
 impl Heap {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, listener: None, segments: Vec::new(), blocks: Vec::new() }
+        Self {
+            stream,
+            listener: None,
+            segments: Segments::default(),
+            free: Vec::new(),
+            blocks: Vec::new(),
+        }
     }
 
     /// Allocates a backend's own memory, and returns each rank's copy as mapped here.
     pub fn staging(&mut self, host: &Team, bytes: usize) -> Result<([u64; MAX_RANKS], Lease)> {
         let (address, lease) = self.allocate(host, Signature::new(CallKind::Window), bytes)?;
-        let place = self.locate(host.rank(), address..address).unwrap_or_default();
-        let copy = |rank| if rank < host.size() { self.address(rank, place) } else { 0 };
-        Ok((std::array::from_fn(copy), lease))
-    }
-
-    /// The segment that holds `addresses` of `rank`'s own, and their offset in it.
-    pub fn locate(&self, rank: usize, addresses: Range<u64>) -> Option<(usize, u64)> {
-        self.segments.iter().enumerate().find_map(|(index, segment)| {
-            let start = segment.copies[rank].address();
-            let end = start + segment.free.initial_range().end as u64;
-            (start <= addresses.start && addresses.end <= end)
-                .then(|| (index, addresses.start - start))
-        })
-    }
-
-    /// The address in this process of a place in the copy of `rank`.
-    pub fn address(&self, rank: usize, (segment, offset): (usize, u64)) -> u64 {
-        self.segments[segment].copies[rank].address() + offset
-    }
-
-    /// Where each rank has `addresses` of `rank`'s own mapped.
-    pub fn seen_at(&self, rank: usize, addresses: Range<u64>) -> Option<[u64; MAX_RANKS]> {
-        let (segment, offset) = self.locate(rank, addresses)?;
-        Some(self.segments[segment].seen_at.map(|start| start + offset))
+        let copy = |rank| {
+            (rank < host.size())
+                .then(|| self.segments.address_on(host.rank(), address..address + 1, rank))?
+        };
+        Ok((std::array::from_fn(|rank| copy(rank).unwrap_or(0)), lease))
     }
 
     /// Takes `bytes` of zeros on every rank. `signature` is what they must agree on.
@@ -128,24 +163,24 @@ impl Heap {
             taken = self.take(bytes);
         }
         if taken.is_none() {
+            self.free_empty_segments(host)?;
             self.grow(host, bytes.next_multiple_of(GRANULE).max(SEGMENT))?;
             taken = self.take(bytes);
         }
         let (segment, range) =
             taken.ok_or_else(|| Error::Exhausted("the device heap is full".into()))?;
-        let address = self.address(host.rank(), (segment, range.start as u64));
-        let (is_dropped, memory) =
-            (Arc::<AtomicBool>::default(), &self.segments[segment].copies[host.rank()]);
-        let lease = Lease { is_dropped: Arc::clone(&is_dropped), _memory: Arc::clone(memory) };
+        let memory = Arc::clone(&self.segments.read()[&segment].copies[host.rank()]);
+        let (address, is_dropped) =
+            (memory.address() + range.start as u64, Arc::<AtomicBool>::default());
+        let lease = Lease { is_dropped: Arc::clone(&is_dropped), _memory: memory };
         self.blocks.push(Block { segment, range, is_dropped });
         agree(host, self.stream.zero(address, bytes)).map(|()| (address, lease))
     }
 
     fn take(&mut self, bytes: usize) -> Option<(usize, Range<usize>)> {
-        self.segments
-            .iter_mut()
-            .enumerate()
-            .find_map(|(index, segment)| Some((index, segment.free.allocate_range(bytes).ok()?)))
+        let mut segments = self.free.iter_mut().enumerate();
+        segments
+            .find_map(|(number, free)| Some((number, free.as_mut()?.allocate_range(bytes).ok()?)))
     }
 
     /// Frees the blocks that every rank has dropped, once no rank has work that could use them.
@@ -158,14 +193,38 @@ impl Heap {
             agree(host, self.stream.device().synchronize())?;
             let mut is_dropped = is_dropped.into_iter();
             for block in self.blocks.extract_if(.., |_| is_dropped.next() == Some(1)) {
-                self.segments[block.segment].free.free_range(block.range);
+                self.free[block.segment]
+                    .iter_mut()
+                    .for_each(|free| free.free_range(block.range.clone()));
             }
         }
         Ok(())
     }
 
+    /// Gives back the segments that hold no block, since the allocation in hand fits in none of them.
+    fn free_empty_segments(&mut self, host: &Team) -> Result<()> {
+        for number in 0..self.free.len() {
+            if self.free[number].take_if(|free| free.is_empty()).is_some() {
+                let told = self.tell_listener(number, 0, [0; MAX_RANKS]);
+                // Exported memory may be freed only after its importers have unmapped it.
+                let segment = self.segments.replace(number, None);
+                let own = segment.map(|mut segment| segment.copies.swap_remove(host.rank()));
+                agree(host, told)?;
+                drop(own);
+            }
+        }
+        Ok(())
+    }
+
+    fn tell_listener(&self, number: usize, bytes: usize, copies: [u64; MAX_RANKS]) -> Result<()> {
+        self.listener
+            .iter()
+            .try_for_each(|tell| tell(number, bytes, copies, self.free.len().max(number + 1)))
+    }
+
     fn grow(&mut self, host: &Team, bytes: usize) -> Result<()> {
-        if self.segments.len() == MAX_SEGMENTS {
+        let number = self.free.iter().position(Option::is_none).unwrap_or(self.free.len());
+        if number == MAX_SEGMENTS {
             return Err(Error::Exhausted(format!(
                 "the device heap has {MAX_SEGMENTS} segments, which is the limit"
             )));
@@ -189,9 +248,10 @@ impl Heap {
         if host.group.abroad().is_none() {
             host.alltoall(&addresses[..host.size()], &mut seen_at[..host.size()])?;
         }
-        let number = self.segments.len();
-        agree(host, self.listener.iter().try_for_each(|tell| tell(number, bytes, addresses)))?;
-        self.segments.push(Segment { copies, seen_at, free: RangeAllocator::new(0..bytes) });
+        agree(host, self.tell_listener(number, bytes, addresses))?;
+        self.segments.replace(number, Some(Segment { bytes, copies, seen_at }));
+        self.free.resize_with(self.free.len().max(number + 1), || None);
+        self.free[number] = Some(RangeAllocator::new(0..bytes));
         Ok(())
     }
 }

@@ -106,8 +106,6 @@ impl DeviceTeam {
     }
 
     /// Sets or adds to a 32- or 64-bit signal on `rank`, after the stream's earlier work.
-    ///
-    /// On an NPU, a set is not atomic with an add or an [`Self::atomic`] that races with it.
     pub fn signal_op(
         &self,
         slot: At,
@@ -115,7 +113,7 @@ impl DeviceTeam {
         rank: usize,
         stream: &Stream,
     ) -> Result<()> {
-        self.submit(OneSided::Signal(self.signal_call(slot, signal, rank)?), rank.into(), stream)
+        self.submit(OneSided::Atomic(self.signal_call(slot, signal, rank)?), rank.into(), stream)
     }
 
     /// A sequentially consistent atomic operation on `rank`. `earlier` gets the value before it.

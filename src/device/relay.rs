@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use symcoll_core::{lock, spawn_quietly};
+use symcoll_core::{lock, spawn_quietly, zeroed};
 use symcoll_device::calls::{Atomic, Change, Element, Number, OUT_OF_BOUNDS, OneSided, Transfer};
 use symcoll_device::{Allocation, Inside, Operation, Stream};
 
@@ -65,11 +65,13 @@ impl Relay {
         let (device, solo, messages) =
             (heap.stream.device(), host.split(host.rank(), 0)?, host.split(0, 0)?.context());
         messages.set_timeout(Duration::MAX);
-        solo.set_timeout(host.group.timeout());
+        solo.replace_timeout(host.group.attributed_timeout());
         let segments = Arc::<Mutex<Vec<_>>>::default();
         let listed = Arc::clone(&segments);
-        heap.listener = Some(Box::new(move |number, bytes, copies| {
-            lock(&listed).splice(number.., std::iter::once(copies[0]..copies[0] + bytes as u64));
+        heap.listener = Some(Box::new(move |number, bytes, copies, segments| {
+            let mut listed = lock(&listed);
+            listed.resize(segments, 0..0);
+            listed[number] = copies[0]..copies[0] + bytes as u64;
             Ok(())
         }));
         let start = || {
@@ -84,12 +86,13 @@ impl Relay {
     }
 
     fn ask(&self, rank: usize, request: Request, payload: &[u8], reply: &mut [u8]) -> Result<()> {
-        let (_turn, messages) = (lock(&self.turn), &self.post.messages);
+        let (_turn, messages) =
+            (self.post.team.group.lock("a one-sided call", &self.turn), &self.post.messages);
         messages.send(bytes_of(&request), rank, REQUEST)?;
         if request.kind == Request::PUT {
             messages.send(payload, rank, PAYLOAD)?;
         }
-        let mut replied = messages.start_recv::<u8, _>(vec![0; reply.len()], rank, REPLY);
+        let mut replied = messages.start_recv::<u8, _>(zeroed(reply.len())?, rank, REPLY);
         self.post
             .team
             .group
@@ -107,7 +110,7 @@ impl Relay {
         let count = known(call.count, DType::U64, stream)?;
         let (target, source) =
             (locate(call.target, count, stream)?, locate(call.source, count, stream)?);
-        let mut bytes = vec![0; (count * call.size) as usize];
+        let mut bytes = zeroed((count * call.size) as usize)?;
         let request = |kind, address| self.post.request(kind, address, count * call.size);
         if is_read {
             self.ask(rank, request(Request::GET, source)?, &[], &mut bytes)?;
@@ -146,8 +149,8 @@ impl Runner for Relay {
     ) -> Result<()> {
         let (read, written) = (call.extents.input.clone(), call.extents.output.clone());
         let (mut first, mut second) = (
-            vec![0; read.end.max(written.end * usize::from(call.in_place))],
-            vec![0; written.end * usize::from(!call.in_place)],
+            zeroed(read.end.max(written.end * usize::from(call.in_place)))?,
+            zeroed(written.end * usize::from(!call.in_place))?,
         );
         stream.download(&mut first[read], input.start)?;
         self.check()?;
@@ -162,7 +165,7 @@ impl Runner for Relay {
 
     fn one_sided(&self, call: &OneSided, target: Target, stream: &Stream) -> Result<()> {
         let alone = &self.post.alone;
-        alone.set_timeout(self.post.team.group.timeout());
+        alone.replace_timeout(self.post.team.group.attributed_timeout());
         if target.rank == self.post.team.rank() {
             return alone.runner.one_sided(call, Target { rank: 0, ..target }, stream);
         }
@@ -171,9 +174,7 @@ impl Runner for Relay {
             OneSided::Transfer(call) => self
                 .transfer(call, target, stream)
                 .and_then(|()| self.atomic(&call.signal, target.rank, stream)),
-            OneSided::Signal(call) | OneSided::Atomic(call) => {
-                self.atomic(call, target.rank, stream)
-            }
+            OneSided::Atomic(call) => self.atomic(call, target.rank, stream),
             OneSided::Query(_) => Ok(()),
         }
     }
@@ -205,7 +206,9 @@ impl Post {
     fn check(&self) -> Result<()> {
         let (group, rank) = (&self.team.group, self.team.rank());
         let own = |cause| match cause {
-            Cause::Timeout { after, .. } => Cause::Timeout { rank, after, awaited: Vec::new() },
+            Cause::Timeout { after, set_by, unmet, .. } => {
+                Cause::Timeout { rank, after, set_by, awaited: Vec::new(), unmet }
+            }
             Cause::Aborted { reason, .. } => Cause::Aborted { rank, reason },
             other => Cause::Aborted { rank, reason: other.to_string() },
         };
@@ -215,7 +218,7 @@ impl Post {
         {
             group.fail("a call on the device".into(), cause);
         }
-        self.team.check().inspect_err(|_| self.alone.abort("its team has failed"))
+        self.team.check().inspect_err(|error| self.alone.abort(&error.to_string()))
     }
 
     fn request(&self, kind: u64, address: u64, bytes: u64) -> Result<Request> {
@@ -264,7 +267,7 @@ impl Post {
         let [segment, offset] = request.place;
         let address =
             lock(&self.segments).get(segment as usize).ok_or_else(out_of_bounds)?.start + offset;
-        let mut bytes = vec![0; request.bytes as usize];
+        let mut bytes = zeroed(request.bytes as usize)?;
         match request.kind {
             Request::GET => stream.download(&mut bytes, address).map(|()| bytes),
             Request::PUT => self

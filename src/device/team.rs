@@ -1,31 +1,39 @@
 //! A team whose members each have a device.
 
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
-use symcoll_core::{CallKind, Signature, lock};
+use symcoll_core::{CallKind, Signature, lock, zeroed};
 use symcoll_cpu::Group;
-use symcoll_device::{Allocation, Device, Inside, MAX_RANKS};
+use symcoll_device::{Allocation, Device, Health, Inside, MAX_RANKS};
 
 use super::array::Owner;
-use super::heap::{Heap, agree};
+use super::heap::{Heap, Segments, agree};
 use super::runner::{self, Runner};
 use super::{Backend, DeviceArray, DeviceSlice, Operation, Stream};
-use crate::{Cause, Context, DType, Element, Error, Result, Team};
+use crate::{Cause, Context, DType, Element, ElementType, Error, Result, Team, Timeout};
 
 /// How long a wait for a stream goes on before it sleeps between looks.
 const PATIENT: Duration = Duration::from_millis(20);
 
+/// Dropped ordinary arrays of up to this many bytes in all are kept for reuse, however small they are.
+const SPARE: usize = 64 << 20;
+
 /// One rank's handle on a team of GPUs or NPUs: up to 16 on one host, or any number across hosts.
-/// Any thread may use it.
+/// Any thread may use it, but collective calls from two threads at once fail the team.
 ///
 /// Every member makes the same collective calls in the same order. Like freeing any device memory,
 /// dropping it waits for the device's work, so ranks that are threads should [`Self::close`] it.
 pub struct DeviceTeam {
     device: &'static dyn Device,
     pub(super) runner: Arc<dyn Runner>,
-    pub(super) order: Mutex<Order>,
-    heap: RwLock<Heap>,
+    order: Mutex<Order>,
+    pub(super) segments: Segments,
+    /// For the library's own copies, and for refused calls.
+    pub(super) own_stream: Stream,
+    /// What the streams that have had its work ask for errors.
+    pub(super) health: Arc<dyn Health>,
+    last_error: Arc<OnceLock<Error>>,
     /// The first stream to give out, which was made before any rank could queue work.
     spare: Mutex<Option<Stream>>,
     /// Ordinary allocations, with their sizes.
@@ -39,6 +47,27 @@ pub(super) struct Order {
     pub host: Team,
     pub calls: u64,
     pub last_stream: Option<Stream>,
+    heap: Heap,
+}
+
+/// Outlives its team, since results that came after a failure stay wrong.
+struct TeamHealth {
+    runner: Weak<dyn Runner>,
+    /// The failure that the team had when it was dropped.
+    last_error: Arc<OnceLock<Error>>,
+}
+
+impl Health for TeamHealth {
+    fn check(&self) -> Result<()> {
+        match self.last_error.get() {
+            Some(error) => Err(error.clone()),
+            None => self.runner.upgrade().map_or(Ok(()), |runner| runner.check()),
+        }
+    }
+
+    fn is_retired(&self) -> bool {
+        self.runner.strong_count() == 0 && self.last_error.get().is_none()
+    }
 }
 
 impl DeviceTeam {
@@ -48,7 +77,7 @@ impl DeviceTeam {
     /// compiles a GPU's kernels, which takes some seconds.
     pub fn new(team: &Team, backend: Backend, ordinal: usize) -> Result<Self> {
         let (host, size) = (team.split(0, 0)?, team.size());
-        host.set_timeout(team.group.timeout());
+        host.replace_timeout(team.group.attributed_timeout());
         if size > MAX_RANKS && host.group.abroad().is_none() {
             return Err(Error::Invalid(format!(
                 "a team of devices on one host has up to {MAX_RANKS} ranks, not {size}"
@@ -57,14 +86,21 @@ impl DeviceTeam {
         host.exchange(Signature::new(CallKind::Split).list(&[backend as usize]), &[0u8])?;
         let mut heap = Heap::new(agree(&host, backend.open(ordinal).and_then(Device::stream))?);
         let (device, runner) = (heap.stream.device(), runner::start(backend, &host, &mut heap)?);
+        let last_error = Arc::<OnceLock<Error>>::default();
         Ok(Self {
+            health: Arc::new(TeamHealth {
+                runner: Arc::downgrade(&runner),
+                last_error: Arc::clone(&last_error),
+            }),
+            last_error,
             spare: Mutex::new(Some(agree(&host, new_stream(device, &*runner))?)),
             device,
             runner,
-            heap: RwLock::new(heap),
+            segments: heap.segments.clone(),
+            own_stream: heap.stream.clone(),
             private: Mutex::default(),
             context: host.context(),
-            order: Mutex::new(Order { host, calls: 0, last_stream: None }),
+            order: Mutex::new(Order { host, calls: 0, last_stream: None, heap }),
         })
     }
 
@@ -88,10 +124,16 @@ impl DeviceTeam {
         let spare = lock(&self.spare).take();
         let stream =
             spare.map_or_else(|| self.or_abort(new_stream(self.device, &*self.runner)), Ok)?;
+        stream.add_user(&self.health);
         Ok(stream.guarded(Alarm(Arc::downgrade(&self.context.group))))
     }
 
     /// A stream of the program's own, such as a framework's current one.
+    ///
+    /// Its later work would consume the garbage that a failed call leaves. So such a call fails the
+    /// GPU's context, or on an NPU ends the process, unless [`Settings::device_errors`] says otherwise.
+    ///
+    /// [`Settings::device_errors`]: crate::Settings::device_errors
     ///
     /// # Safety
     ///
@@ -100,7 +142,7 @@ impl DeviceTeam {
     #[allow(unsafe_code)]
     pub unsafe fn borrow_stream(&self, raw: usize) -> Stream {
         // SAFETY: the caller vouches for it.
-        unsafe { Stream::new(self.device, raw, ()) }
+        unsafe { Stream::borrowed(self.device, raw) }
     }
 
     /// Which operations this rank's device does itself, and which a host thread does for it.
@@ -112,20 +154,19 @@ impl DeviceTeam {
     ///
     /// Large collectives use it with no staging, and one-sided calls can reach it. Once every member
     /// has dropped an array, a later allocation may wait for the device's work and reuse it.
-    pub fn symmetric(&self, dtype: DType, count: usize) -> Result<DeviceArray> {
-        self.check()?;
-        let (order, signature) =
-            (lock(&self.order), Signature::new(CallKind::Window).dtype(dtype).count(count));
-        let mut heap = self.heap.write().unwrap_or_else(PoisonError::into_inner);
+    pub fn symmetric(&self, element: impl Into<ElementType>, count: usize) -> Result<DeviceArray> {
+        let element @ ElementType { dtype, .. } = element.into();
+        let Order { host, heap, .. } = &mut *self.begin_host_call()?;
+        let signature = Signature::new(CallKind::Window).dtype(element).count(count);
         let (address, lease) =
-            heap.allocate(&order.host, signature, count.saturating_mul(dtype.size()))?;
+            heap.allocate(host, signature, count.saturating_mul(dtype.size()))?;
         Ok(DeviceArray::new(address, dtype, count, Owner::Symmetric { _lease: lease }))
     }
 
     /// Allocates `count` zeroed elements of ordinary device memory.
     ///
     /// Freeing would hold up the launches of other threads, so a dropped array stays with the team.
-    /// A later call may wait for the device's work and reuse it.
+    /// A later call may wait for the device's work and reuse it, or free it if it is too small.
     pub fn private(&self, dtype: DType, count: usize) -> Result<DeviceArray> {
         match self.take_private(dtype, count) {
             lacking @ Err(Error::Exhausted(_)) => lacking,
@@ -143,6 +184,11 @@ impl DeviceTeam {
         {
             Some((_, spare)) => self.device.synchronize().map(|()| Arc::clone(spare))?,
             None => {
+                let spare: usize =
+                    pool.iter().filter(|entry| is_spare(&entry.1)).map(|entry| entry.0).sum();
+                if spare > SPARE {
+                    pool.retain(|entry| !is_spare(&entry.1));
+                }
                 let fresh = Arc::new(self.device.allocate(bytes).or_else(|error| {
                     let Error::Exhausted(_) = error else { return Err(error) };
                     pool.retain(|entry| !is_spare(&entry.1));
@@ -152,7 +198,7 @@ impl DeviceTeam {
                 fresh
             }
         };
-        self.heap().stream.zero(memory.address(), bytes)?;
+        self.own_stream.zero(memory.address(), bytes)?;
         Ok(DeviceArray::new(memory.address(), dtype, count, Owner::Private { _memory: memory }))
     }
 
@@ -170,7 +216,7 @@ impl DeviceTeam {
 
     /// Waits for `stream`, and copies `source` to the host.
     pub fn download<T: Element>(&self, source: DeviceSlice, stream: &Stream) -> Result<Vec<T>> {
-        let mut elements = vec![T::zeroed(); typed::<T>(source)?.count()];
+        let mut elements = zeroed(typed::<T>(source)?.count())?;
         self.synchronize(stream)?;
         self.or_abort(stream.download(bytemuck::cast_slice_mut(&mut elements), source.address()))?;
         Ok(elements)
@@ -190,7 +236,9 @@ impl DeviceTeam {
                 std::thread::sleep((started.elapsed() / 256).min(Duration::from_millis(1)));
             }
         }
-        self.or_abort(stream.synchronize()).and_then(|()| self.check())
+        // Another team's failure on this stream is no reason to fail this one.
+        self.or_abort(stream.device().drain(stream)).and_then(|()| self.check())?;
+        stream.check_users()
     }
 
     /// The team's failure, if one is known yet.
@@ -203,14 +251,17 @@ impl DeviceTeam {
         self.check()?;
         let is_own = std::ptr::addr_eq(stream.device(), self.device);
         is_own
-            .then_some(())
+            .then(|| stream.add_user(&self.health))
             .ok_or_else(|| Error::Invalid("the stream belongs to another device".into()))
     }
 
     /// Fails the team if a runtime call has failed, as peers would wait for work that never ran.
     pub(super) fn or_abort<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
-            self.abort(&error.to_string());
+            // A driver's error may only be the result of a failure that a kernel has reported.
+            if self.check().is_ok() {
+                self.abort(&error.to_string());
+            }
             self.check().err().unwrap_or(error)
         })
     }
@@ -225,18 +276,43 @@ impl DeviceTeam {
         self.context.set_timeout(timeout)
     }
 
+    /// As [`Context::replace_timeout`].
+    pub fn replace_timeout(&self, timeout: Timeout) -> Timeout {
+        self.context.replace_timeout(timeout)
+    }
+
     /// Waits for the work on `stream` and for every member to have done so, checks that they made
     /// the same calls, and leaves.
     pub fn close(self, stream: &Stream) -> Result<()> {
         self.barrier(stream)?;
         self.synchronize(stream)?;
-        lock(&self.order).host.barrier()?;
+        self.begin_call()?.host.barrier()?;
         self.context.group.close();
         Ok(())
     }
 
-    pub(super) fn heap(&self) -> RwLockReadGuard<'_, Heap> {
-        self.heap.read().unwrap_or_else(PoisonError::into_inner)
+    /// Takes the next place among the team's collective calls.
+    pub(super) fn begin_call(&self) -> Result<MutexGuard<'_, Order>> {
+        self.check()?;
+        match self.order.try_lock() {
+            Ok(order) => Ok(order),
+            Err(TryLockError::Poisoned(order)) => Ok(order.into_inner()),
+            Err(TryLockError::WouldBlock) => Err(self.context.group.fail_concurrent_calls()),
+        }
+    }
+
+    /// [`Self::begin_call`] for a call that is made on the host. Calls on streams are compared only
+    /// with each other, so this checks that every rank has made as many of those.
+    pub(super) fn begin_host_call(&self) -> Result<MutexGuard<'_, Order>> {
+        let order = self.begin_call()?;
+        let calls = order.host.exchange(Signature::new(CallKind::Window), &[order.calls])?;
+        if let Some(odd) = calls.iter().position(|&count| count != calls[0]) {
+            let side = |rank: usize| {
+                (rank, format!("an allocation or a compile after {} calls on streams", calls[rank]))
+            };
+            self.context.group.fail("window".into(), Cause::mismatch(side(0), side(odd)));
+        }
+        self.check().map(|()| order)
     }
 
     /// The address of `rank`'s copy of `slice`, as mapped in this process.
@@ -256,10 +332,9 @@ impl DeviceTeam {
                 self.size()
             )));
         }
-        let place = self.heap().locate(self.rank(), slice.addresses()).ok_or_else(|| {
-            Error::Invalid("the array is not this team's symmetric memory".into())
-        })?;
-        Ok(self.heap().address(rank, place))
+        let address = self.segments.address_on(self.rank(), slice.addresses(), rank);
+        address
+            .ok_or_else(|| Error::Invalid("the array is not this team's symmetric memory".into()))
     }
 }
 
@@ -273,6 +348,9 @@ impl Drop for DeviceTeam {
             // Queued work may need the runner's thread in order to end, so that outlives it.
             self.abort(&error.to_string());
             std::mem::forget(Arc::clone(&self.runner));
+        }
+        if let Err(error) = self.check() {
+            let _ = self.last_error.set(error);
         }
     }
 }

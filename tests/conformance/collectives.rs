@@ -166,6 +166,11 @@ pub fn edge_values<B: Backend>(backend: &B) -> Result<()> {
         }
     }
     check(DType::F16, Op::Avg, 0, |_, _, _| 60000.0, 60000.0)?;
+    check(DType::I8, Op::Avg, 0, |_, _, _| 100.0, 100.0)?;
+    check(DType::U16, Op::Avg, 0, |_, _, _| 65535.0, 65535.0)?;
+    check(DType::I32, Op::Avg, 0, |_, _, _| i32::MIN.into(), i32::MIN.into())?;
+    check(DType::I64, Op::Avg, 0, |_, _, _| i64::MIN as f64, i64::MIN as f64)?;
+    check(DType::U64, Op::Avg, 0, |_, _, _| 1.5e19, 1.5e19)?;
     check(DType::F16, Op::Sum, 0, |_, _, _| 60000.0, f64::INFINITY)?;
     check(DType::F8E4M3, Op::Sum, 0, |_, _, _| -448.0, -448.0)?;
     check(DType::F8E5M2, Op::Sum, 0, |_, _, _| 57344.0, 57344.0)?;

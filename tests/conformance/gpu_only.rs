@@ -5,6 +5,7 @@ use symcoll::device::Kernel;
 use symcoll::{Collective, DType, Op, Result};
 
 use crate::device::OnDevice;
+use crate::support::job::Launch;
 
 fn launch(
     gpu: &OnDevice,
@@ -42,6 +43,23 @@ pub fn graphs_replay(gpu: &OnDevice) -> Result<()> {
         gpu.world.barrier()?;
     }
     Ok(())
+}
+
+/// The ranks' graphs disagree, and they do nothing but replay them.
+pub fn a_replay_reports_a_failure(launch: &Launch) {
+    let mut job = launch.start(|| {
+        let world = symcoll::init()?;
+        let OnDevice { team, stream, .. } = &OnDevice::new(&world)?;
+        let data = team.private(DType::U32, 1 + world.rank())?;
+        let graph = stream.capture(|| team.allreduce_in_place(data.all(), Op::Sum, stream))?;
+        // SAFETY: the team and the array outlive the loop.
+        let error = std::iter::repeat_with(|| unsafe { graph.launch(stream) })
+            .find_map(Result::err)
+            .unwrap();
+        assert!(matches!(error.cause(), Some(symcoll::Cause::Mismatch { .. })), "{error}");
+        Ok(())
+    });
+    job.succeeds_without(&[]);
 }
 
 pub fn device_header(gpu: &OnDevice) -> Result<()> {

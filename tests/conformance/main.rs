@@ -202,6 +202,8 @@ macro_rules! every_device {
             long_queues = streams::long_queues, [4];
             numbers_in_device_memory = streams::numbers_in_device_memory, [2];
             dropped_memory_is_reused = streams::dropped_memory_is_reused, [2];
+            allocating_holds_up_no_put = streams::allocating_holds_up_no_put, [2];
+            a_set_that_races_with_adds_is_not_lost = streams::a_set_that_races_with_adds_is_not_lost, [2];
             largest_team = collectives::few_random_calls, [16];
         }
     };
@@ -240,6 +242,24 @@ mod gpu_processes {
     #[ignore = "needs a GPU"]
     fn faults_release_streams() {
         streams::faults_release_streams(&Launch::new(2));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn failures_reach_whoever_reads_the_stream() {
+        streams::failures_reach_whoever_reads_the_stream(&Launch::new(2));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn nothing_runs_after_a_failure_on_a_borrowed_stream() {
+        streams::nothing_runs_after_a_failure_on_a_borrowed_stream(&Launch::new(2));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_replay_reports_a_failure() {
+        gpu_only::a_replay_reports_a_failure(&Launch::new(2));
     }
 }
 
@@ -280,6 +300,18 @@ mod npu {
     #[test]
     fn faults_release_streams() {
         streams::faults_release_streams(&device::on_npus(Launch::new(2)));
+    }
+
+    #[test]
+    fn failures_reach_whoever_reads_the_stream() {
+        streams::failures_reach_whoever_reads_the_stream(&device::on_npus(Launch::new(2)));
+    }
+
+    #[test]
+    fn nothing_runs_after_a_failure_on_a_borrowed_stream() {
+        streams::nothing_runs_after_a_failure_on_a_borrowed_stream(&device::on_npus(Launch::new(
+            2,
+        )));
     }
 
     #[test]

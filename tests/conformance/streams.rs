@@ -96,7 +96,137 @@ pub fn dropped_memory_is_reused(device: &OnDevice) -> Result<()> {
     }
     assert_eq!(addresses.len(), 1);
     assert!(matches!(device.team.symmetric(DType::U8, 1 << 39), Err(symcoll::Error::Exhausted(_))));
+    // Each of these needs a new segment, and the heap has only 255 at a time.
+    for megabytes in (102..)
+        .step_by(2)
+        .take(if variable("TEST_BACKEND") == Some("acl".to_owned()) { 3 } else { 300 })
+    {
+        let array = device.team.symmetric(DType::U8, megabytes << 20)?;
+        let last = array.all().at((megabytes << 20) as u64 - 1);
+        device.team.put(
+            last,
+            device.stage(0, &[7u8])?.at(0),
+            1,
+            1 - device.team.rank(),
+            &device.stream,
+        )?;
+        device.team.barrier(&device.stream)?;
+        assert_eq!(
+            device.read::<u8>(array.slice((megabytes << 20) - 2..megabytes << 20)?)?,
+            [0, 7]
+        );
+    }
     Ok(())
+}
+
+/// Rank 1 allocates only after it has had a signal that rank 0 sends while it is allocating.
+pub fn allocating_holds_up_no_put(device: &OnDevice) -> Result<()> {
+    let OnDevice { team, stream, .. } = device;
+    let flag = team.symmetric(DType::U64, 1)?;
+    std::thread::scope(|scope| {
+        let sender = scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(100));
+            (team.rank() == 0)
+                .then(|| team.signal_op(flag.all().at(0), Signal::Set(1.into()), 1, stream))
+                .transpose()
+        });
+        if team.rank() == 1 {
+            team.wait_until(flag.all().at(0), Cmp::Eq, 1, None, stream)?;
+            team.synchronize(stream)?;
+        }
+        team.symmetric(DType::U8, 1)?;
+        sender.join().unwrap().map(drop)
+    })
+}
+
+/// Rank 0 sets a signal to ever larger multiples of 2^20 while rank 1 adds 1 to it.
+pub fn a_set_that_races_with_adds_is_not_lost(device: &OnDevice) -> Result<()> {
+    let OnDevice { team, stream, .. } = device;
+    let word = team.symmetric(DType::U64, 1)?;
+    for turn in 1..=crate::repeats(150_000) as u64 {
+        if team.rank() == 1 {
+            (0..2).try_for_each(|_| {
+                team.signal_op(word.all().at(0), Signal::Add(1.into()), 0, stream)
+            })?;
+            team.synchronize(stream)?;
+        } else {
+            team.signal_op(word.all().at(0), Signal::Set((turn << 20).into()), 0, stream)?;
+            team.synchronize(stream)?;
+            std::thread::sleep(Duration::from_micros(100));
+            assert_eq!(device.read::<u64>(word.all())?[0] >> 20, turn);
+        }
+    }
+    Ok(())
+}
+
+/// A stream reports the failure of every team that has used it, and so does a team that reads from it.
+pub fn failures_reach_whoever_reads_the_stream(launch: &Launch) {
+    let mut job = launch.start(|| {
+        let world = symcoll::init()?;
+        let (device, other) = (OnDevice::new(&world)?, OnDevice::new(&world)?);
+        let data = device.team.private(DType::U32, 2)?;
+        let count = 1 + world.rank();
+        let _ = device.team.allreduce_in_place(data.slice(0..count)?, Op::Sum, &device.stream);
+        for error in [
+            device.stream.synchronize().err(),
+            other.team.download::<u32>(data.all(), &device.stream).err(),
+        ] {
+            assert!(matches!(error.unwrap().cause(), Some(Cause::Mismatch { .. })));
+        }
+        other.team.barrier(&other.stream).and_then(|()| other.team.synchronize(&other.stream))?;
+        world.barrier()
+    });
+    job.succeeds_without(&[]);
+}
+
+/// Rank 0 has a wait, and then a put, on a stream that it lent. Rank 1 aborts instead of signalling.
+pub fn nothing_runs_after_a_failure_on_a_borrowed_stream(launch: &Launch) {
+    for policy in ["fatal", "recoverable"] {
+        let mut job = launch.clone().set("SYMCOLL_DEVICE_ERRORS", policy).start(|| {
+            let world = symcoll::init()?;
+            let device = OnDevice::new(&world)?;
+            let (team, flag) = (&device.team, device.team.symmetric(DType::U64, 1)?);
+            let alone = world.split(world.rank(), 0)?;
+            let observer = OnDevice::new(&alone)?;
+            let sent = observer.team.symmetric(DType::U64, 1)?;
+            // SAFETY: the stream outlives its use.
+            let borrowed = unsafe { team.borrow_stream(device.stream.raw()) };
+            if world.rank() == 0 {
+                team.wait_until(flag.all().at(0), Cmp::Eq, 1, None, &borrowed)?;
+                observer.team.put(
+                    sent.all().at(0),
+                    observer.stage(0, &[7u64])?.at(0),
+                    1,
+                    0,
+                    &borrowed,
+                )?;
+            }
+            world.barrier()?;
+            if world.rank() == 1 {
+                team.abort("enough");
+                return Ok(());
+            }
+            let error = team.synchronize(&borrowed).unwrap_err();
+            assert!(error.to_string().contains("rank 1 aborted: enough"), "{error}");
+            // Once the stream has drained, a GPU's context has failed or the put has run.
+            borrowed.synchronize().unwrap_err();
+            if let Ok(later) = observer.read::<u64>(sent.all()) {
+                eprintln!("later work gave {later:?}");
+            }
+            Ok(())
+        });
+        let (status, log) = (job.wait(0), job.log(0));
+        if policy == "fatal" {
+            assert!(
+                log.contains("rank 1 aborted: enough. Later work on the stream")
+                    && !log.contains("later work gave"),
+                "{log}"
+            );
+        } else {
+            assert!(status.success() && log.contains("later work gave [7]"), "{log}");
+        }
+        job.succeeds_without(&[0]);
+    }
 }
 
 /// What rank 1 does wrong while rank 0 reduces or waits, and the error that both must get.
@@ -170,6 +300,10 @@ pub fn faults_release_streams(launch: &Launch) {
             let error = started.and_then(|()| device.team.synchronize(&device.stream)).unwrap_err();
             assert!(error.to_string().contains(FAULTS[fault].1), "{error}");
             assert_eq!(matches!(error.cause(), Some(Cause::Died { .. })), fault == 0);
+if let (1, waits @ 0..) = (fault, variable::<i64>("WAITS").unwrap()) {
+let awaited = format!("element 0 to be != {waits}, but it is {waits} (the timeout is set by set_timeout)");
+assert!(error.to_string().ends_with(&awaited), "{error}");
+}
             Ok(())
         });
         job.succeeds_without(if fault == 0 { &[1] } else { &[] });

@@ -1,6 +1,6 @@
 //! Ranks that make different calls.
 
-use symcoll::{Cause, Op, Result, Team};
+use symcoll::{Buffers, Cause, Collective, DType, ElementType, Op, Result, Team};
 
 use crate::support::job::{Launch, variable};
 use crate::{fails, pause};
@@ -25,7 +25,33 @@ fn pick<T>(odd: bool, usual: T, other: T) -> T {
     if odd { other } else { usual }
 }
 
-const QUARRELS: [Quarrel; 17] = [
+const QUARRELS: [Quarrel; 20] = [
+    (
+        |world, odd| {
+            let element = pick(odd, DType::U8.into(), ElementType::BOOL);
+            world.collective(Collective::Broadcast { root: 1 }, element, Buffers::InPlace(&mut [1]))
+        },
+        "1 x u8",
+        "1 x bool",
+    ),
+    (
+        |world, odd| {
+            world
+                .window_of(pick(odd, DType::F32.into(), ElementType::complex(DType::F32)), 2)
+                .map(drop)
+        },
+        "2 x f32",
+        "complex",
+    ),
+    // Rank 1's second call must not pass for the one that was refused.
+    (
+        |world, odd| {
+            let _ = odd.then(|| world.subteam_among(&[0, 1, 2, 9], 5));
+            world.subteam_among(&[0, 1, 2], 5).map(drop)
+        },
+        "split with a list",
+        "split with a list",
+    ),
     (
         |world, odd| sum(world, pick(odd, 0, 1), false),
         "allreduce of 0 x f32 sum",

@@ -1,10 +1,67 @@
 //! Ranks that fork.
 
+use std::io::{Read, Write};
+
+use nix::sys::signal::Signal::SIGSEGV;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use symcoll::{Error, Op, Settings};
 
+use crate::resources::with_mock_meminfo;
 use crate::support::job::Launch;
+
+/// How a child ends that runs `check` once its parent has run `meanwhile`.
+fn forked(check: impl FnOnce() -> bool, meanwhile: impl FnOnce()) -> WaitStatus {
+    let (mut reader, mut writer) = std::io::pipe().unwrap();
+    // SAFETY: the child only reads memory, and ends with `_exit`.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Child => {
+            reader.read_exact(&mut [0]).unwrap();
+            // SAFETY: it ends this process.
+            unsafe { nix::libc::_exit((!check()).into()) }
+        }
+        ForkResult::Parent { child } => {
+            meanwhile();
+            writer.write_all(&[0]).unwrap();
+            waitpid(child, None).unwrap()
+        }
+    }
+}
+
+#[test]
+fn a_child_sees_the_values_at_the_fork() {
+    let mut job = Launch::new(1).start(|| {
+        let world = symcoll::init()?;
+        let (mut kept, mut freed, window) =
+            (world.buffer::<u8>(1 << 20)?, world.buffer::<u8>(1 << 20)?, world.window::<u8>(1)?);
+        (kept[0], freed[0]) = (7, 7);
+        window.write(0, &[7])?;
+        let addresses = [kept.as_ptr(), freed.as_ptr(), window.peer_ptr(0)?];
+        // SAFETY: the child has its own copy of each.
+        let is_unchanged = || addresses.iter().all(|at| unsafe { at.read_volatile() } == 7);
+        let status = forked(is_unchanged, || {
+            kept[0] = 8;
+            drop(freed);
+            window.write(0, &[8]).unwrap();
+        });
+        assert!(matches!(status, WaitStatus::Exited(_, 0)), "{status:?}");
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+}
+
+#[test]
+fn as_root_a_child_faults_on_what_could_not_be_copied() {
+    with_mock_meminfo(|set_available| {
+        let world = symcoll::init()?;
+        let (small, large) = (world.buffer::<u8>(1)?, world.buffer::<u8>(8 << 20)?);
+        set_available(4 << 20);
+        nix::sys::prctl::set_dumpable(false).unwrap();
+        assert!(matches!(forked(|| small[0] == 0, || {}), WaitStatus::Exited(_, 0)));
+        assert!(matches!(forked(|| large[0] == 0, || {}), WaitStatus::Signaled(_, SIGSEGV, _)));
+        Ok(())
+    });
+}
 
 #[test]
 fn a_child_cannot_harm_the_team() {
@@ -12,6 +69,7 @@ fn a_child_cannot_harm_the_team() {
         let world = symcoll::init()?;
         let (mut buffer, window) = (world.buffer::<u32>(1 << 18)?, world.window::<u32>(1)?);
         buffer.fill(1);
+        let peer_word = window.peer_ptr(0)?;
         let request = world.start_recv([0u8], 1 - world.rank(), 0);
         // SAFETY: the other threads hold no lock that the child needs, and it ends with `_exit`.
         match unsafe { fork() }.unwrap() {
@@ -19,13 +77,14 @@ fn a_child_cannot_harm_the_team() {
                 let was_readable = buffer[77] == 1;
                 buffer.fill(9);
                 // SAFETY: the window has one element on rank 0.
-                unsafe { window.peer_ptr(0)?.write(9) };
+                unsafe { peer_word.write(9) };
                 world.abort("from the child");
                 let outcomes = [
                     world.barrier(),
                     world.buffer::<u8>(1).map(drop),
                     world.put_one(window.at(0), 9, 0),
                     window.read(0, &mut [0]),
+                    window.peer_ptr(0).map(drop),
                     window.wait(0, 0).map(drop),
                     world.send(&[9u8], 0, 0),
                     world.start(|team| team.barrier()).wait(),

@@ -63,13 +63,22 @@ fn as_root_a_killed_host_is_named_and_the_rest_shrink() {
 }
 
 #[test]
-fn as_root_a_cut_link_is_an_error_on_both_sides() {
-    for hosts in [&[0, 0, 1, 1][..], &[0, 1, 2], &[0, 1, 1, 1]] {
-        let mut job = Launch::on_hosts(hosts).set("SYMCOLL_LINK_TIMEOUT", "2s").start(|| {
-            let error = reduce_on(&symcoll::init()?);
+fn as_root_a_cut_link_is_an_error_on_both_sides_and_only_one_goes_on() {
+    for (hosts, winners) in
+        [(&[0, 0, 1, 1][..], "0 1"), (&[0, 1, 2], "0 2"), (&[0, 1, 1, 1], "1 2 3")]
+    {
+        let mut job = Launch::on_hosts(hosts).set("SYMCOLL_LINK_TIMEOUT", "2s").set("WINNERS", winners).start(|| {
+let world = symcoll::init()?;
+let error = reduce_on(&world);
             assert!(matches!(error.cause(), Some(Cause::Unreachable { .. })), "{error}");
             eprintln!("noticed");
-            Ok(())
+let winners = Vec::from_iter(variable::<String>("WINNERS").unwrap().split(' ').flat_map(str::parse));
+if winners.contains(&world.rank()) {
+return carry_on(&world, &winners);
+}
+let error = world.shrink().unwrap_err();
+assert!(matches!(error.cause(), Some(Cause::NoQuorum { unreached, .. }) if *unreached == winners), "{error}");
+Ok(())
         });
         job.hears_all("running");
         let cut = Instant::now();

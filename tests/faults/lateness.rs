@@ -3,6 +3,8 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use std::time::Duration;
+
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal::{self, SIGCONT, SIGINT, SIGSTOP, SIGUSR1};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, sigaction};
@@ -84,13 +86,54 @@ fn a_timeout_reaches_the_latecomer_too() {
     job.succeeds_without(&[]);
 }
 
+/// Ranks 1 and 2 time out while they wait for the root, which is waiting for rank 3: in the same
+/// call, or in an earlier one.
 #[test]
-fn a_signal_wait_times_out() {
+fn a_timeout_names_the_late_rank_and_not_those_that_wait_for_it() {
+    for root_is_behind in [false, true] {
+        let mut job = Launch::new(4).set("BEHIND", root_is_behind).start(|| {
+            let world = symcoll::init()?;
+            world.barrier()?;
+            match world.rank() {
+                1 | 2 => drop(world.set_timeout(Duration::from_secs(1))),
+                3 => {
+                    while world.check().is_ok() {
+                        pause(10)
+                    }
+                }
+                _ => {}
+            }
+            let gathered = if variable("BEHIND").unwrap() {
+                world.gather(&[0u8], &mut [0; 4], 0)
+            } else {
+                Ok(())
+            };
+            let outcome = gathered.and_then(|()| world.broadcast(&mut vec![0u8; 400_000], 0));
+            fails(
+                outcome.and_then(|()| world.barrier()),
+                &["1s for rank 3 (the timeout is set by set_timeout)"],
+            );
+            Ok(())
+        });
+        job.succeeds_without(&[]);
+    }
+}
+
+#[test]
+fn a_signal_wait_that_times_out_says_what_it_lacks_and_what_set_the_limit() {
     let mut job = Launch::new(1).set("SYMCOLL_TIMEOUT", "100ms").start(|| {
-        let signals = symcoll::init()?.signals(2)?;
+        let signals = symcoll::init()?.window::<i32>(3)?;
+        signals.write(0, &[0, 1, -4])?;
+        let awaited =
+            "100ms for element 2 to be >= 1, but it is -4 (the timeout is set by SYMCOLL_TIMEOUT)";
+        fails(signals.range(1..3).wait_until_all(Cmp::Ge, 1), &["wait_until_all on", awaited]);
+
+        let mut settings = Settings::from_env()?;
+        settings.timeout = Duration::from_millis(50);
+        let signals = symcoll::init_with(&Launcher::identity()?, settings)?.signals(1)?;
         fails(
-            signals.all().wait_until_any(Cmp::Eq, 1),
-            &["wait_until_any on", "100ms for any rank"],
+            signals.wait(0, 0),
+            &["element 0 to be != 0, but it is 0 (the timeout is set by Settings::timeout)"],
         );
         Ok(())
     });

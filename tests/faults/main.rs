@@ -9,9 +9,11 @@ pub mod support;
 
 mod death;
 mod disagreement;
+mod exits;
 mod fork;
 #[cfg(feature = "fabric")]
 mod hosts;
+mod isolation;
 mod lateness;
 mod misuse;
 mod resources;

@@ -22,21 +22,96 @@ fn works(world: &Team) -> Result<()> {
     })
 }
 
+fn step(code: u32, jt: u8, jf: u8, k: u32) -> libc::sock_filter {
+    libc::sock_filter { code: code as u16, jt, jf, k }
+}
+
 /// Makes each of `calls` fail with EPERM, as a container's profile does.
 fn deny(calls: &[libc::c_long]) {
-    let step = |code: u32, jt, jf, k| libc::sock_filter { code: code as u16, jt, jf, k };
-    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0)];
+    let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0)];
     for &call in calls {
-        filter.push(step(libc::BPF_JMP | libc::BPF_JEQ, 0, 1, call as u32));
-        filter.push(step(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));
+        steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 0, 1, call as u32));
+        steps.push(step(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));
     }
-    filter.push(step(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW));
+    filter(&steps);
+}
+
+/// Installs a seccomp filter, which allows whatever `steps` let pass.
+fn filter(steps: &[libc::sock_filter]) {
+    let mut filter = [steps, &[step(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW)]].concat();
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     nix::sys::prctl::set_no_new_privs().unwrap();
     // SAFETY: the program outlives the call, which copies it.
     let status =
         unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
     assert_eq!(status, 0);
+}
+
+/// Runs a job of one rank, which gets a function that sets how many bytes the host seems to have free.
+pub fn with_mock_meminfo(rank: impl FnOnce(&dyn Fn(usize)) -> Result<()>) {
+    let shell = "f=$(mktemp) && mount --bind $f /proc/meminfo && rm $f && exec \"$@\"";
+    let wrapper = ["unshare", "--mount", "sh", "-c", shell, "sh"].map(Into::into).into();
+    let set_available = |bytes: usize| {
+        std::fs::write("/proc/meminfo", format!("MemAvailable: {} kB\n", bytes >> 10)).unwrap()
+    };
+    Launch { wrapper, ..Launch::new(1) }.start(|| rank(&set_available)).succeeds_without(&[]);
+}
+
+#[test]
+fn as_root_small_allocations_and_teams_are_checked_too() {
+    with_mock_meminfo(|set_available| {
+        let world = symcoll::init()?;
+        set_available(0);
+        pause(5);
+        fails(
+            world.buffer::<u8>(1),
+            &["on team \"world\", rank 0 needs 1 bytes", "0 are available"],
+        );
+        assert!(matches!(world.split(0, 0), Err(Error::Exhausted(_))));
+        set_available(1 << 30);
+        world.split(0, 0).map(drop)
+    });
+}
+
+/// The filter refuses only `fallocate` with a mode, as gVisor does.
+#[test]
+fn freed_memory_is_reused_where_holes_cannot_be_punched() {
+    let mut job = Launch::new(2).set("SYMCOLL_MEMORY_LIMIT", "40M").start(|| {
+        filter(&[
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0),
+            step(libc::BPF_JMP | libc::BPF_JEQ, 0, 3, libc::SYS_fallocate as u32),
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 24),
+            step(libc::BPF_JMP | libc::BPF_JEQ, 1, 0, 0),
+            step(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EOPNOTSUPP as u32),
+        ]);
+        let world = symcoll::init()?;
+        for megabytes in 1..20 {
+            let mut buffer = world.buffer::<u8>(megabytes << 20)?;
+            assert!(buffer.iter().all(|&byte| byte == 0));
+            buffer.fill(1);
+        }
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+}
+
+#[test]
+#[cfg(feature = "fabric")]
+fn a_lack_of_address_space_across_hosts_is_no_abort() {
+    let mut job = Launch::on_fabric(2).start(|| {
+        let world = symcoll::init()?;
+        let (team, mut data) = (world.split(0, 0)?, vec![1u8; 16 << 20]);
+        let status = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let limit = status.split(' ').next().unwrap().parse::<u64>().unwrap() * 4096 + (8 << 20);
+        setrlimit(Resource::RLIMIT_AS, limit, limit).unwrap();
+        team.barrier()?;
+        match team.allreduce_in_place(&mut data, Op::Sum) {
+            Ok(()) => assert!(data.iter().all(|&sum| sum == 2)),
+            lacking => fails(lacking, &["cannot allocate", "bytes"]),
+        }
+        world.close()
+    });
+    job.succeeds_without(&[]);
 }
 
 #[test]

@@ -243,3 +243,30 @@ fn a_batch_script_is_one_rank_and_opens_no_port() {
         );
     job.succeeds_without(&[]);
 }
+
+#[test]
+fn a_launch_that_cannot_be_read_is_refused() {
+    for (variables, is_refused) in [
+        (&[("PALS_RANKID", 0), ("PMIX_RANK", 0)][..], true),
+        (&[("PMI_ID", 0)], true),
+        (&[("FLUX_TASK_RANK", 0), ("FLUX_JOB_SIZE", 2)], true),
+        (&[("WORLD_SIZE", 2)], true),
+        (&[("LOCAL_RANK", 1)], true),
+        (&[("FLUX_TASK_RANK", 0), ("FLUX_JOB_SIZE", 1)], false),
+        (&[("LOCAL_RANK", 0)], false),
+        (&[("PMIX_RANK", 1), ("SYMCOLL_RANK", 0)], false),
+    ] {
+        let launch = Launch::new(1).set("SYMCOLL_RANK", "").set("REFUSED", is_refused);
+        let mut job = variables
+            .iter()
+            .fold(launch, |launch, &(name, value)| launch.set(name, value))
+            .start(|| {
+                if variable("REFUSED").unwrap() {
+                    fails(symcoll::init(), &["shows a launcher", "Set SYMCOLL_RANK, SYMCOLL_SIZE"]);
+                    return Ok(());
+                }
+                symcoll::init().map(|world| assert_eq!(world.size(), 1))
+            });
+        job.succeeds_without(&[]);
+    }
+}

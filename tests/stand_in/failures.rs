@@ -144,3 +144,58 @@ fn a_collective_that_is_under_way_is_released() {
         job.succeeds_without(if dies { &[1] } else { &[] });
     }
 }
+
+/// One of rank 1's tasks fails as it runs, and rank 1 never asks how its stream is doing.
+#[test]
+fn a_failed_task_fails_the_call_on_the_peers() {
+    for task in 1..=5 {
+        let mut job = Launch::new(2).set("TASK", task).start(|| {
+            let world = symcoll::init()?;
+            let team = join(&world)?;
+            let (stream, data) = (team.stream()?, team.symmetric(DType::F32, 1 << 20)?);
+            if team.rank() == 1 {
+                inject("task", variable("TASK").unwrap());
+            }
+            let queued = team.allreduce_in_place(data.all(), Op::Sum, &stream);
+            if team.rank() == 0 {
+                let error = queued.and_then(|()| team.synchronize(&stream)).unwrap_err();
+                assert!(matches!(error.cause(), Some(Cause::Aborted { rank: 1, .. })), "{error}");
+                assert!(error.to_string().contains("a task has failed"), "{error}");
+            }
+            world.barrier()
+        });
+        job.succeeds_without(&[]);
+    }
+}
+
+#[test]
+fn memory_stays_bounded_as_dropped_arrays_grow() {
+    let mut job = Launch::new(2).start(|| {
+        let team = join(&symcoll::init()?)?;
+        let mut live = Vec::new();
+        for megabytes in (66..80).step_by(2) {
+            drop((
+                team.symmetric(DType::U8, megabytes << 20)?,
+                team.private(DType::U8, megabytes << 20)?,
+            ));
+            live.push(count("live"));
+        }
+        assert!(live.iter().all(|&objects| objects == live[0]), "{live:?}");
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+}
+
+#[test]
+fn a_refused_call_is_not_paired_with_an_allocation() {
+    let mut job = Launch::new(2).start(|| {
+        let team = join(&symcoll::init()?)?;
+        if team.rank() == 1 {
+            team.refuse(symcoll::Error::Invalid("on purpose".into()));
+        }
+        let error = team.symmetric(DType::U8, 1).err().unwrap();
+        assert!(matches!(error.cause(), Some(Cause::Mismatch { .. })), "{error}");
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+}

@@ -135,6 +135,11 @@ impl Job {
         kill(Pid::from_raw(self.ranks[rank].0.id() as i32), signal).unwrap();
     }
 
+    /// Ends the standard input of `rank`.
+    pub fn close_input(&mut self, rank: usize) {
+        self.ranks[rank].0.stdin = None;
+    }
+
     /// What `rank` has written to standard error so far.
     pub fn log(&self, rank: usize) -> String {
         // A fresh descriptor, so that the rank's own position in the file stays where it is.

@@ -42,6 +42,7 @@ table! {
     wait_value: aclrtValueWait(Handle, u64, u32, Handle);
     reduce: aclrtReduceAsync(Handle, *const c_void, u64, c_int, c_int, Handle, Handle);
     create_stream: aclrtCreateStream(*mut Handle);
+    set_failure_mode: aclrtSetStreamFailureMode(Handle, u64);
     destroy_stream: aclrtDestroyStream(Handle);
     synchronize_stream: aclrtSynchronizeStream(Handle);
     query_stream: aclrtStreamQuery(Handle, *mut c_int);
@@ -122,6 +123,7 @@ constants! {
     ACL_RT_MEMCPY_SDMA_AUTOMATIC_MAX: c_int = 11;
     ACL_RT_MEMCPY_SDMA_AUTOMATIC_MIN: c_int = 12;
     ACL_STREAM_STATUS_COMPLETE: c_int = 0;
+    ACL_STOP_ON_FAILURE: u64 = 1;
     ACL_EVENT_SYNC: u32 = 1;
     ACL_MODEL_RI_CAPTURE_STATUS_NONE: c_int = 0;
     ACL_MODEL_RI_CAPTURE_MODE_RELAXED: c_int = 2;

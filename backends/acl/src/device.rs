@@ -195,6 +195,14 @@ impl Device for Npu {
 }
 
 impl Npu {
+    /// By default a stream goes on after a failed task, and would signal its peers that their data
+    /// had come. This makes every stream of the context stop instead. It takes each stream only once.
+    pub(crate) fn stop_on_failure(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.enter(|api| unsafe {
+            call!(api, api.runtime.set_failure_mode, handle(stream.raw()), ACL_STOP_ON_FAILURE)
+        })
+    }
     /// Each handle gets a range of its own: one range may not span devices, or own and imported memory.
     fn map(&'static self, physical: Owned, bytes: usize) -> Result<Allocation> {
         // SAFETY: the first call fills one address, which the second maps whole.

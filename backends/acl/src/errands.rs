@@ -1,6 +1,6 @@
 //! The one-sided calls as the host thread does them, while the stream waits.
 
-use symcoll_core::{Cmp, Condition, Error, Operand, Result, Scalar, Update, with_type};
+use symcoll_core::{Cmp, Condition, Error, Operand, Result, Scalar, Unmet, Update, with_type};
 use symcoll_device::calls::{
     Atomic, Change, Element, Extent, Number, OUT_OF_BOUNDS, Query, Transfer,
 };
@@ -22,7 +22,14 @@ impl Hands {
 
     /// Looks once, and says whether the query is over.
     pub fn query(&self, call: &Query) -> Result<bool> {
-        with_type!(call.elements.kind.dtype(), T in scalars => self.search::<T>(call), Ok(true))
+        with_type!(call.elements.kind.dtype(), T in scalars => self.compare::<T, _>(call, |condition, elements| self.search(call, condition, elements)), Ok(true))
+    }
+
+    /// The element that a query is still waiting for.
+    pub fn unmet(&self, call: &Query) -> Result<Option<Unmet>> {
+        let first = self.number::<u64>(call.elements.index)? as usize;
+        let unmet = with_type!(call.elements.kind.dtype(), T in scalars => self.compare::<T, _>(call, |condition, elements| Ok(condition.first_unmet(|at| elements[at])))?, None);
+        Ok(unmet.map(|unmet| Unmet { index: unmet.index.map(|index| first + index), ..unmet }))
     }
 
     fn update<T: Scalar>(&self, call: &Atomic) -> Result<()> {
@@ -56,7 +63,12 @@ impl Hands {
         self.report(call.earlier, &[earlier])
     }
 
-    fn search<T: Scalar>(&self, call: &Query) -> Result<bool> {
+    /// Reads a query's condition and elements, for `examine`.
+    fn compare<T: Scalar, R>(
+        &self,
+        call: &Query,
+        examine: impl FnOnce(&Condition<T>, &[T]) -> Result<R>,
+    ) -> Result<R> {
         let count = if call.extent == Extent::One { 1 } else { call.elements.count as usize };
         let list = |address: u64| (Spot::own(address), if address == 0 { 0 } else { count });
         let ((status, entries), (operands, values)) = (list(call.status), list(call.operands));
@@ -75,6 +87,15 @@ impl Hands {
         };
         let elements =
             self.read::<T>(Spot::own(self.locate(call.elements, count as u64)?), count)?;
+        examine(&condition, &elements)
+    }
+
+    fn search<T: Scalar>(
+        &self,
+        call: &Query,
+        condition: &Condition<T>,
+        elements: &[T],
+    ) -> Result<bool> {
         let first =
             if call.extent == Extent::Any { condition.fair_start(&self.searches) } else { 0 };
         let holds = |&position: &usize| condition.holds(position, elements[position]);
@@ -90,9 +111,9 @@ impl Hands {
         if !is_met && (call.blocks != 0 || call.extent == Extent::One) {
             return Ok(false);
         }
-        found.truncate(if call.extent == Extent::Any { 1 } else { count });
+        found.truncate(if call.extent == Extent::Any { 1 } else { elements.len() });
         match call.extent {
-            Extent::One => self.report(call.result, &elements),
+            Extent::One => self.report(call.result, elements),
             Extent::All => self.report(call.result, &[u64::from(is_met)]),
             _ => self.report(call.result, &[&[found.len() as u64], &found[..]].concat()),
         }

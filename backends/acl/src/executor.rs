@@ -122,17 +122,18 @@ impl Executor<'_> {
         if ranks.len() == self.size() {
             self.course.agreed = call;
         }
-        let meeting = Meeting {
-            site: self.site(),
-            ranks: ranks.clone(),
-            progress,
-            after: self.course.signalled,
-        };
-        self.member.proxy.expect(meeting);
+        self.expect(ranks.clone(), progress)?;
         let wait = |peer| {
             self.queue.wait(self.member.staging[me] + staging::flag(peer), Until::Reaches(progress))
         };
         ranks.filter(|&peer| peer != me).try_for_each(wait)
+    }
+
+    /// Has the host thread watch the stream until it is at its latest signal, and `ranks` at `progress`.
+    fn expect(&self, ranks: Range<usize>, progress: u64) -> Result<()> {
+        let (site, after, is_borrowed) =
+            (self.site(), self.course.signalled, self.queue.is_borrowed);
+        self.member.proxy.expect(Meeting { site, ranks, progress, after, is_borrowed })
     }
 
     fn posted(&self, rank: usize) -> &[u64] {
@@ -156,7 +157,7 @@ impl Executor<'_> {
         }
         self.member.proxy.errand(
             self.queue,
-            self.site(),
+            (self.site(), None),
             Arc::new(move |hands| hands.reduce(&pass).map(|()| true)),
         )
     }
@@ -221,7 +222,8 @@ impl Steps for Executor<'_> {
             (0..this.size())
                 .try_for_each(|peer| this.queue.copy(flag(peer), flag(me), size_of::<u64>()))?;
             this.course.signalled = progress;
-            Ok(())
+            // If a task fails before this signal, only this rank's host thread can tell the peers.
+            this.expect(0..0, progress)
         });
     }
 

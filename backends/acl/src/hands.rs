@@ -43,7 +43,7 @@ impl Hands {
     }
 
     pub fn read<T: Pod>(&self, source: Spot, count: usize) -> Result<Vec<T>> {
-        let mut elements = vec![T::zeroed(); count];
+        let mut elements = symcoll_core::zeroed(count)?;
         for (index, part) in cast_slice_mut::<T, u8>(&mut elements).chunks_mut(BOUNCE).enumerate() {
             let mut address = source.skip(index * BOUNCE).address;
             if !source.is_own {

@@ -34,6 +34,7 @@ impl Member {
     ) -> Result<Self> {
         let (stream, flags, mut reducer) =
             (npu.stream()?, staging[group.rank()], Reducer::new(npu)?);
+        npu.stop_on_failure(&stream)?;
         let reductions = probe::run(npu, &mut reducer, &stream, group.size())?;
         let course = Course::new(reducer, group.job().settings.first_call);
         let start = [course.signalled; staging::FLAGS / size_of::<u64>()];

@@ -12,14 +12,13 @@ use crate::hands::Hands;
 use crate::queue::{Queue, Until};
 
 /// The families of one-sided calls, and whether each is native.
-pub(crate) const OPERATIONS: [(&str, bool); 7] = [
+pub(crate) const OPERATIONS: [(&str, bool); 6] = [
     ("put and get", true),
-    ("signal set", true),
     (
         "wait_until on a 64-bit integer with ==, != 0, or >= or > a value from 0 to 2^63 - 2, if the value seen is not asked for",
         true,
     ),
-    ("signal add", false),
+    ("signal set and add", false),
     ("every other wait and test", false),
     ("atomics", false),
     ("any call with an offset, count or value in device memory", false),
@@ -35,15 +34,18 @@ impl Member {
             queue.refuse_capture()?;
             match *call {
                 OneSided::Transfer(call) => {
-                    self.transfer(queue, call).and_then(|()| self.signal(queue, call.signal))
+                    self.transfer(queue, call).and_then(|()| self.atomic(queue, call.signal))
                 }
-                OneSided::Signal(call) => self.signal(queue, call),
-                OneSided::Atomic(call) => self.once(queue, move |hands| hands.atomic(&call)),
+                OneSided::Atomic(call) => self.atomic(queue, call),
                 OneSided::Query(call) => match native_wait(&call) {
-                    Some((word, conditions)) => self.proxy.wait(queue, WAIT, word, &conditions),
-                    None => {
-                        self.proxy.errand(queue, WAIT, Arc::new(move |hands| hands.query(&call)))
+                    Some((word, conditions)) => {
+                        self.proxy.wait(queue, (WAIT, Some(call)), word, &conditions)
                     }
+                    None => self.proxy.errand(
+                        queue,
+                        (WAIT, Some(call)),
+                        Arc::new(move |hands| hands.query(&call)),
+                    ),
                 },
             }
         })
@@ -61,12 +63,11 @@ impl Member {
         }
     }
 
-    fn signal(&self, queue: &Queue, call: Atomic) -> Result<()> {
-        match (call.change, known(call.element, 1), value(call.operand, call.element)) {
-            (Change::None, ..) => Ok(()),
-            (Change::Store, Some(target), Some(value)) => {
-                self.proxy.store(queue, target, value, call.element.kind.dtype().size())
-            }
+    /// A signal set takes the team's lock too. As a plain copy, it could land between the read and the
+    /// write of an add, and be lost.
+    fn atomic(&self, queue: &Queue, call: Atomic) -> Result<()> {
+        match call.change {
+            Change::None => Ok(()),
             _ => self.once(queue, move |hands| hands.atomic(&call)),
         }
     }
@@ -76,7 +77,7 @@ impl Member {
         queue: &Queue,
         errand: impl Fn(&Hands) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.proxy.errand(queue, CALL, Arc::new(move |hands| errand(hands).map(|()| true)))
+        self.proxy.errand(queue, (CALL, None), Arc::new(move |hands| errand(hands).map(|()| true)))
     }
 }
 

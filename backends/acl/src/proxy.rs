@@ -1,15 +1,18 @@
 //! The host thread. It runs the errands at which streams stop, and watches every wait, since a
-//! value wait has no timeout. Once the team has failed, it releases them all.
+//! value wait has no timeout. Once the team has failed, it releases them all, or ends the process if
+//! one is on a borrowed stream, whose later work would consume garbage.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use symcoll_core::steps::LINE;
 use symcoll_core::{Cause, Error, Result, lock, spawn_quietly};
-use symcoll_cpu::{Site, Vigil};
+use symcoll_cpu::host::exit::exit_now;
+use symcoll_cpu::{Group, Site, Vigil};
+use symcoll_device::calls::Query;
 use symcoll_device::{Allocation, Device, Inside, MAX_RANKS, Stream};
 
 use crate::hands::Hands;
@@ -24,6 +27,12 @@ const TICK: Duration = Duration::from_millis(10);
 /// The longest pause between looks at an errand.
 const POLL: Duration = Duration::from_millis(1);
 
+/// How long a release waits for a stopped peer to hear of the failure.
+const ACKNOWLEDGEMENT: Duration = Duration::from_secs(1);
+
+/// The call in which a stream stops, and the query if it is a wait on a signal.
+type Caller = (Site, Option<Query>);
+
 /// A collective's wait for its peers' flags.
 #[derive(Clone)]
 pub(crate) struct Meeting {
@@ -32,6 +41,7 @@ pub(crate) struct Meeting {
     pub progress: u64,
     /// What this rank's own flag holds once its stream has come this far.
     pub after: u64,
+    pub is_borrowed: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +53,7 @@ struct Books {
 }
 
 pub(crate) struct Proxy {
+    group: Arc<Group>,
     shared: Arc<(Mutex<Books>, Condvar)>,
     thread: Option<JoinHandle<()>>,
     words: Allocation,
@@ -53,8 +64,9 @@ impl Proxy {
     pub fn start(npu: &'static Npu, hands: Hands, flags: u64, stream: &Stream) -> Result<Self> {
         let (words, shared) = (npu.allocate(MAX_TRACKS * Words::BYTES)?, Arc::default());
         stream.zero(words.address(), MAX_TRACKS * Words::BYTES)?;
-        let (vigils, meeting) = Default::default();
+        let ((vigils, meeting), group) = (Default::default(), Arc::clone(&hands.group));
         let worker = Worker {
+            is_releasing: false,
             shared: Arc::clone(&shared),
             hands,
             words: words.address(),
@@ -63,37 +75,40 @@ impl Proxy {
             meeting,
         };
         let thread = spawn_quietly("proxy", move || worker.run(npu))?;
-        Ok(Self { shared, thread: Some(thread), words })
+        Ok(Self { group, shared, thread: Some(thread), words })
     }
 
-    pub fn expect(&self, meeting: Meeting) {
-        lock(&self.shared.0).meetings.push_back(meeting);
+    pub fn expect(&self, meeting: Meeting) -> Result<()> {
+        self.books_if_healthy().map(|mut books| books.meetings.push_back(meeting))
+    }
+
+    /// After a failure the host thread looks once at what is pending, so nothing may be added then.
+    fn books_if_healthy(&self) -> Result<MutexGuard<'_, Books>> {
+        let books = lock(&self.shared.0);
+        self.group.check().map(|()| books).map_err(|halted| self.group.error(halted))
     }
 
     /// Holds the stream until the host has done `errand`.
-    pub fn errand(&self, queue: &Queue, site: Site, errand: Errand) -> Result<()> {
+    pub fn errand(&self, queue: &Queue, caller: Caller, errand: Errand) -> Result<()> {
         self.on_track(queue, |mark, words| {
-            let ticket = mark(Some((site, Reason::Errand(errand))))?;
+            let ticket = mark(Some((caller, Reason::Errand(errand))))?;
             queue.wait(words.gate, Until::Reaches(ticket))
         })
     }
 
     /// Has the stream wait by itself for each of `conditions` on `word`.
-    pub fn wait(&self, queue: &Queue, site: Site, word: u64, conditions: &[Until]) -> Result<()> {
+    pub fn wait(
+        &self,
+        queue: &Queue,
+        caller: Caller,
+        word: u64,
+        conditions: &[Until],
+    ) -> Result<()> {
         self.on_track(queue, |mark, _| {
             for &until in conditions {
-                mark(Some((site, Reason::Word(word, until))))?;
+                mark(Some((caller, Reason::Word(word, until))))?;
                 queue.wait(word, until)?;
             }
-            mark(None).map(drop)
-        })
-    }
-
-    /// Has the stream write the low `bytes` of `value` to any rank. A value write reaches only this one.
-    pub fn store(&self, queue: &Queue, target: u64, value: u64, bytes: usize) -> Result<()> {
-        self.on_track(queue, |mark, words| {
-            queue.write(words.value, value)?;
-            queue.copy(target, words.value, bytes)?;
             mark(None).map(drop)
         })
     }
@@ -102,13 +117,13 @@ impl Proxy {
     fn on_track(
         &self,
         queue: &Queue,
-        tasks: impl FnOnce(&dyn Fn(Option<(Site, Reason)>) -> Result<u64>, Words) -> Result<()>,
+        tasks: impl FnOnce(&dyn Fn(Option<(Caller, Reason)>) -> Result<u64>, Words) -> Result<()>,
     ) -> Result<()> {
         let ((books, news), stream) = (&*self.shared, queue.stream.addr());
         let (index, turn) = lock(books).assign(stream)?;
         let (_turn, words) = (lock(&turn), Words::of(self.words.address(), index));
-        let mark = |stop: Option<(Site, Reason)>| {
-            let mut books = lock(books);
+        let mark = |stop: Option<(Caller, Reason)>| {
+            let mut books = if stop.is_some() { self.books_if_healthy()? } else { lock(books) };
             if let Some((_, Reason::Errand(_))) = stop {
                 books.has_news = true;
                 news.notify_one();
@@ -116,7 +131,14 @@ impl Proxy {
             let track = &mut books.tracks[index];
             track.issued += 1;
             let ticket = track.issued;
-            track.stops.extend(stop.map(|(site, reason)| Stop { ticket, site, reason }));
+            let is_borrowed = queue.is_borrowed;
+            track.stops.extend(stop.map(|((site, query), reason)| Stop {
+                ticket,
+                site,
+                query,
+                is_borrowed,
+                reason,
+            }));
             // A full stream blocks the caller until the host thread has made room in it.
             drop(books);
             queue.write(words.progress, ticket).map(|()| ticket)
@@ -158,6 +180,8 @@ struct Worker {
     vigils: Vec<(u64, Vigil)>,
     /// Likewise for the oldest meeting, by its progress.
     meeting: (u64, Vigil),
+    /// Whether the team has failed, and its streams may go on.
+    is_releasing: bool,
 }
 
 impl Worker {
@@ -173,6 +197,9 @@ impl Worker {
             let is_review = last_review.elapsed() >= TICK;
             if is_review {
                 last_review = Instant::now();
+            }
+            if let (Err(halted), false) = (group.check(), self.is_releasing) {
+                self.prepare_release(&group.error(halted));
             }
             let has_moved = self.look(is_review).map_err(fail) == Ok(true);
             let mut books = lock(&shared.0);
@@ -195,11 +222,34 @@ impl Worker {
         }
     }
 
+    /// Ends the process if a call on a borrowed stream is unfinished. Otherwise it waits for the peers
+    /// to have made the same check, since a released stream sends them signals without their data.
+    fn prepare_release(&mut self, error: &Error) {
+        // If the device cannot be read, everything counts as unfinished.
+        let _ = self.stopped().and(self.awaited_in_meetings());
+        let (group, books) = (&self.hands.group, lock(&self.shared.0));
+        let stops = books.tracks.iter().flat_map(|track| &track.stops).map(|stop| stop.is_borrowed);
+        let waits = books.meetings.iter().filter(|meeting| !meeting.ranks.is_empty());
+        if stops
+            .chain(waits.map(|meeting| meeting.is_borrowed))
+            .any(|is_borrowed| group.stops_stream(is_borrowed))
+        {
+            group.log_fatal(error, "this process is ending");
+            exit_now(1);
+        }
+        drop(books);
+        let started = Instant::now();
+        while !group.acknowledge_failure() && started.elapsed() < ACKNOWLEDGEMENT {
+            std::thread::sleep(POLL);
+        }
+        self.is_releasing = true;
+    }
+
     /// Attends to every stream that has stopped, and says whether one could go on.
     fn look(&mut self, is_review: bool) -> Result<bool> {
         let mut has_moved = false;
         for (index, stop) in self.stopped()? {
-            let has_failed = self.hands.group.check().is_err();
+            let has_failed = self.is_releasing;
             let is_over = match &stop.reason {
                 Reason::Errand(errand) => has_failed || errand(&self.hands)?,
                 &Reason::Word(word, until) if has_failed => {
@@ -216,7 +266,13 @@ impl Worker {
                 has_moved = true;
             } else if is_review && !is_over {
                 self.vigils.resize_with(self.vigils.len().max(index + 1), Default::default);
-                review(&self.hands, &mut self.vigils[index], stop.ticket, stop.site, &[None]);
+                review(
+                    &self.hands,
+                    &mut self.vigils[index],
+                    stop.ticket,
+                    (stop.site, stop.query),
+                    &[None],
+                );
             }
         }
         if is_review {
@@ -239,15 +295,24 @@ impl Worker {
     }
 
     fn review_meetings(&mut self) -> Result<()> {
-        let (books, group) = (&self.shared.0, &self.hands.group);
-        let Some(last) = lock(books).meetings.back().map(|meeting| meeting.progress) else {
+        let Some(last) = lock(&self.shared.0).meetings.back().map(|meeting| meeting.progress)
+        else {
             return Ok(());
         };
-        if group.check().is_err() {
+        if self.is_releasing {
             // A live peer's stream may yet write a lower value, so this is done at every tick.
             let beyond = [last.wrapping_add(1 << 62); staging::FLAGS / size_of::<u64>()];
             return self.hands.write(Spot::own(self.flags), &beyond);
         }
+        if let Some((oldest, awaited)) = self.awaited_in_meetings()? {
+            review(&self.hands, &mut self.meeting, oldest.progress, (oldest.site, None), &awaited);
+        }
+        Ok(())
+    }
+
+    /// Forgets the meetings that are over. If the stream is at the next, returns it and its late ranks.
+    fn awaited_in_meetings(&self) -> Result<Option<(Meeting, Vec<Option<usize>>)>> {
+        let (books, group) = (&self.shared.0, &self.hands.group);
         let lines =
             self.hands.read::<[u64; LINE / size_of::<u64>()]>(Spot::own(self.flags), MAX_RANKS)?;
         let is_at = |rank: usize, progress| Until::Reaches(progress).holds(lines[rank][0]);
@@ -256,13 +321,17 @@ impl Worker {
             Vec::from_iter(meeting.ranks.clone().filter(is_late).map(Some))
         };
         let mut books = lock(books);
-        while books.meetings.pop_front_if(|oldest| awaited(oldest).is_empty()).is_some() {}
-        if let Some(oldest) =
-            books.meetings.front().filter(|oldest| is_at(group.rank(), oldest.after))
-        {
-            review(&self.hands, &mut self.meeting, oldest.progress, oldest.site, &awaited(oldest));
-        }
-        Ok(())
+        let is_reached = |meeting: &Meeting| is_at(group.rank(), meeting.after);
+        while books
+            .meetings
+            .pop_front_if(|oldest| is_reached(oldest) && awaited(oldest).is_empty())
+            .is_some()
+        {}
+        Ok(books
+            .meetings
+            .front()
+            .filter(|oldest| is_reached(oldest))
+            .map(|oldest| (oldest.clone(), awaited(oldest))))
     }
 }
 
@@ -271,7 +340,7 @@ fn review(
     hands: &Hands,
     watched: &mut (u64, Vigil),
     id: u64,
-    site: Site,
+    (site, query): Caller,
     awaited: &[Option<usize>],
 ) {
     if watched.0 != id {
@@ -280,6 +349,7 @@ fn review(
     let (group, after) = (&hands.group, hands.group.timeout());
     if !awaited.is_empty() && watched.1.review(group, site, awaited) >= after {
         let awaited = awaited.iter().flatten().copied().collect();
-        group.fail(site, Cause::Timeout { rank: group.rank(), after, awaited });
+        let unmet = query.and_then(|query| hands.unmet(&query).ok()?);
+        group.fail(site, group.timed_out(site, awaited, unmet));
     }
 }

@@ -14,6 +14,7 @@ use crate::api::*;
 pub(crate) struct Queue<'a> {
     pub api: &'a Api,
     pub stream: Handle,
+    pub is_borrowed: bool,
 }
 
 /// An address, and whether it is in this rank's own memory. Only a copy may name a peer's.
@@ -65,7 +66,9 @@ impl Npu {
         stream: &Stream,
         tasks: impl FnOnce(&Queue) -> Result<R>,
     ) -> Result<R> {
-        self.enter(|api| tasks(&Queue { api, stream: handle(stream.raw()) }))
+        self.enter(|api| {
+            tasks(&Queue { api, stream: handle(stream.raw()), is_borrowed: stream.is_borrowed() })
+        })
     }
 }
 

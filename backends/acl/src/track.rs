@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use symcoll_core::Result;
 use symcoll_core::steps::LINE;
 use symcoll_cpu::Site;
+use symcoll_device::calls::Query;
 
 use crate::hands::Hands;
 use crate::queue::Until;
@@ -28,6 +29,9 @@ pub(crate) enum Reason {
 pub(crate) struct Stop {
     pub ticket: u64,
     pub site: Site,
+    /// The wait that it is part of, if it is.
+    pub query: Option<Query>,
+    pub is_borrowed: bool,
     pub reason: Reason,
 }
 
@@ -65,16 +69,14 @@ impl Track {
 pub(crate) struct Words {
     pub progress: u64,
     pub gate: u64,
-    /// Where a signal's value is written, to be copied to a peer.
-    pub value: u64,
 }
 
 impl Words {
-    pub const BYTES: usize = 3 * LINE;
+    pub const BYTES: usize = 2 * LINE;
 
     pub fn of(start: u64, track: usize) -> Self {
-        let [progress, gate, value] =
-            [0, 1, 2].map(|line| start + (track * Self::BYTES + line * LINE) as u64);
-        Self { progress, gate, value }
+        let [progress, gate] =
+            [0, 1].map(|line| start + (track * Self::BYTES + line * LINE) as u64);
+        Self { progress, gate }
     }
 }

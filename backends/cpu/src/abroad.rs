@@ -129,8 +129,11 @@ pub trait Abroad: Send + Sync {
     /// Asks every member, on any host, to say when it has begun that collective.
     fn call_roll(&self, group: &Group);
 
-    /// The members that have yet to say so.
+    /// The members that have yet to say so, apart from those that are waiting in an earlier one.
     fn latecomers(&self) -> Vec<usize>;
+
+    /// Notes whether this rank is in a slow wait within a collective.
+    fn set_waiting(&self, is_waiting: bool);
 
     /// Sends a message of that collective, whose `bytes` come from `fill`.
     fn send(

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
+use symcoll_core::limits::MAX_RANKS;
 use symcoll_core::steps::{LINE, RING_DEPTH, SLOTS, tile_capacity};
 
 use crate::memory::Releases;
@@ -23,6 +24,13 @@ pub struct Member {
     pub doorbell: Doorbell,
     /// The failure that this member found, encoded.
     pub failure: [AtomicU8; 1920],
+    /// The latest call in which it began to write its peers' outputs. Peers read this only after a
+    /// failure, so the line stays in this member's cache.
+    pub direct_call: AtomicU64,
+    /// In a slow collective, the ranks that it is waiting for, a bit each.
+    pub awaited: [AtomicU64; MAX_RANKS / 64],
+    /// When it last wrote `awaited`, in milliseconds since 1970, or zero if it is not waiting.
+    pub awaited_at: AtomicU64,
 }
 
 impl Member {
@@ -32,7 +40,7 @@ impl Member {
     pub const LEFT: u32 = 2;
     /// It dropped the team in a panic.
     pub const PANICKED: u32 = 4;
-    /// It has seen the team's failure, and touches no peer's buffer again.
+    /// It has seen the team's failure, and neither touches a peer's buffer nor trusts a peer's signal again.
     pub const HALTED: u32 = 8;
 
     /// It left by closing the team.

@@ -29,8 +29,6 @@ pub struct Engine {
     pub(crate) pending: Vec<usize>,
     /// Whether each pair of ranks has the other's slots.
     pub(crate) has_traded: bool,
-    /// For collectives across hosts, from the first on.
-    pub scratch: Option<Box<[u8]>>,
 }
 
 impl Engine {
@@ -46,7 +44,6 @@ impl Engine {
             offers,
             pending,
             has_traded: false,
-            scratch: None,
         }
     }
 

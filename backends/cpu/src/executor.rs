@@ -19,6 +19,8 @@ use crate::{Engine, Group};
 
 /// How long a failed call waits for peers to stop writing its output, before it shuts them out.
 const GRACE: Duration = Duration::from_millis(20);
+/// The same, where shutting them out would fail another team. Each MiB adds a millisecond.
+const LONG_GRACE: Duration = Duration::from_millis(300);
 
 /// Bytes of a packet that are polled along with its signal. More would slow its writer down.
 const PEEK: usize = 256;
@@ -162,20 +164,40 @@ impl<'a> Executor<'a> {
         }
         group.raise(Member::HALTED);
         fence(SeqCst);
-        // A peer that has not posted will see the failure before it writes anything.
+        // A peer that has yet to accept the offers will see the failure before it writes anything.
         let may_write = |rank: usize| {
-            self.memory.entry(rank).stage(self.call) == POSTED
+            group.member(rank).direct_call.load(SeqCst) == self.call
+                && self.memory.entry(rank).stage(self.call) == POSTED
                 && group.member(rank).flags.load(SeqCst) & Member::HALTED == 0
                 && !group.job.presence(group.job_seat(rank)).has_ended()
         };
         let started = Instant::now();
         while is_output_offered && (0..group.seats()).any(may_write) {
-            if started.elapsed() > GRACE && group.job.heap.detach(self.memory.output).is_ok() {
+            if started.elapsed() > GRACE && self.shut_out_writers(started.elapsed()) {
                 break;
             }
             std::thread::sleep(GRACE / 100);
         }
         Err(Halted)
+    }
+
+    /// Makes the output's pages private, and says whether it did. Puts to such pages would be lost,
+    /// so if they are a window's, the team that allocated it fails first.
+    #[cold]
+    fn shut_out_writers(&self, waited: Duration) -> bool {
+        let Memory { group, output, .. } = self.memory;
+        if let Some(owner) = group.job.owner_of_window(output).filter(|owner| owner.check().is_ok())
+        {
+            if waited < LONG_GRACE + Duration::from_millis(output.len() as u64 >> 20) {
+                return false;
+            }
+            let reason = format!(
+                "a call on team \"{}\" failed while a stalled rank was writing to one of this team's windows",
+                group.name()
+            );
+            owner.fail("abort".into(), Cause::Aborted { rank: owner.rank(), reason });
+        }
+        group.job.heap.detach(output, group.block.offset(group.seat)).is_ok()
     }
 
     #[inline(never)]
@@ -250,7 +272,8 @@ impl Steps for Executor<'_> {
                 return Err(self.fail(Cause::Aborted { rank: self.memory.group.rank(), reason }));
             }
         }
-        // Pairs with the fence in `withdraw`: a rank that gave up sees this one posted, or is seen.
+        // Pairs with the fence in `withdraw`: a rank that gave up sees this store, or is seen.
+        self.memory.group.member(self.rank()).direct_call.store(self.call, Relaxed);
         fence(SeqCst);
         self.memory.group.check().map(|()| true)
     }

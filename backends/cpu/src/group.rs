@@ -1,14 +1,15 @@
 //! One rank's share of a team: who its members are, how they stand, and whether it has failed.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use symcoll_core::hosts::Hosts;
-use symcoll_core::{Cause, Error, Failure, Halted, Result, lock};
+use symcoll_core::{Cause, DeviceErrors, Error, Failure, Halted, Result, Timeout, lock, log};
 
 use crate::control::{Layout, Member};
+use crate::memory::Region;
 use crate::protocol::Doorbell;
 use crate::{Abroad, Block, Job, Standing};
 
@@ -42,8 +43,22 @@ pub struct Group {
     pub(crate) ancestors: Vec<Weak<Self>>,
     /// Keeps two threads from writing this member's failure at once.
     failing: Mutex<()>,
-    /// In microseconds.
-    timeout: AtomicU64,
+    timeout: Mutex<Timeout>,
+    /// The same limit, for waits to read without a lock.
+    timeout_microseconds: AtomicU64,
+    /// The windows that the team has allocated.
+    windows: Mutex<Vec<Weak<Block>>>,
+    is_in_call: AtomicBool,
+}
+
+/// Held by the one thread that is making a collective call on a team.
+pub struct ExclusiveCall<'a>(&'a AtomicBool);
+
+impl Drop for ExclusiveCall<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(false, Release);
+    }
 }
 
 /// What a team has only if it spans hosts.
@@ -76,8 +91,11 @@ impl Group {
             });
         let seat = span.as_ref().map_or(rank, |span| span.hosts.seat(rank));
         let (layout, failing) = (Layout::new(block.seats()), Mutex::new(()));
-        let timeout = AtomicU64::new(microseconds(job.settings.timeout));
         let group = Arc::new(Self {
+            timeout: Mutex::new(job.settings.timeout()),
+            timeout_microseconds: AtomicU64::new(microseconds(job.settings.timeout)),
+            windows: Mutex::default(),
+            is_in_call: AtomicBool::new(false),
             job,
             block,
             layout,
@@ -88,7 +106,6 @@ impl Group {
             name,
             ancestors,
             failing,
-            timeout,
         });
         group.job.teams().push(Arc::downgrade(&group));
         group.abroad().into_iter().for_each(|abroad| abroad.attach(&group));
@@ -165,12 +182,57 @@ impl Group {
 
     /// How long this rank waits.
     pub fn timeout(&self) -> Duration {
-        Duration::from_micros(self.timeout.load(Relaxed))
+        Duration::from_micros(self.timeout_microseconds.load(Relaxed))
     }
 
-    /// Changes [`Self::timeout`], and returns what it was.
-    pub fn set_timeout(&self, timeout: Duration) -> Duration {
-        Duration::from_micros(self.timeout.swap(microseconds(timeout), Relaxed))
+    /// [`Self::timeout`], and what set it.
+    pub fn attributed_timeout(&self) -> Timeout {
+        lock(&self.timeout).clone()
+    }
+
+    /// Changes the timeout, and returns what it was.
+    pub fn set_timeout(&self, timeout: Timeout) -> Timeout {
+        let mut current = lock(&self.timeout);
+        self.timeout_microseconds.store(microseconds(timeout.limit), Relaxed);
+        std::mem::replace(&mut current, timeout)
+    }
+
+    /// Marks this thread as the one that is making a collective call, unless another is.
+    #[inline(always)]
+    pub fn try_begin_call(&self) -> Option<ExclusiveCall<'_>> {
+        (!self.is_in_call.swap(true, Acquire)).then(|| ExclusiveCall(&self.is_in_call))
+    }
+
+    /// Fails the team because two threads made collective calls at once. Their order would be left to
+    /// chance, and so could differ between ranks.
+    #[cold]
+    pub fn fail_concurrent_calls(&self) -> Error {
+        let reason = "two threads made collective calls on the team at once; give each thread its own, from split";
+        self.error(
+            self.fail(
+                "a collective".into(),
+                Cause::Aborted { rank: self.rank, reason: reason.into() },
+            ),
+        )
+    }
+
+    /// Notes that `block` is one of this team's windows.
+    pub fn add_window(&self, block: &Arc<Block>) {
+        let mut windows = lock(&self.windows);
+        if windows.len() == windows.capacity() {
+            windows.retain(|window| window.strong_count() > 0);
+            let live = windows.len();
+            windows.reserve(live);
+        }
+        windows.push(Arc::downgrade(block));
+    }
+
+    /// Whether `region` lies in this rank's part of one of the team's windows.
+    pub(crate) fn has_window_at(&self, region: Region) -> bool {
+        let windows = Vec::from_iter(lock(&self.windows).iter().filter_map(Weak::upgrade));
+        let offset =
+            |window: &Block| region.start().addr().wrapping_sub(window.address(self.seat).addr());
+        windows.iter().any(|window| offset(window) < window.bytes())
     }
 
     /// Whether the caller is a forked child of this rank.
@@ -182,7 +244,7 @@ impl Group {
     /// Refuses a call on a failed team, or from a forked child.
     #[inline(always)]
     pub fn check(&self) -> Result<(), Halted> {
-        if self.member(0).verdict.load(Relaxed) != 0 || self.is_inherited() {
+        if self.is_inherited() || self.member(0).verdict.load(Relaxed) != 0 {
             Err(Halted)
         } else {
             Ok(())
@@ -243,7 +305,7 @@ impl Group {
     pub fn close(&self) {
         self.raise(Member::LEFT | Member::CLOSED);
         if self.ancestors.is_empty() {
-            self.job.expect_exit();
+            self.job.announce_exit();
         }
     }
 
@@ -263,13 +325,37 @@ impl Group {
         &self.job.presence(self.job_seat(seat)).doorbell
     }
 
+    /// Whether a call that fails on a stream must keep that stream's later work from running.
+    pub fn stops_stream(&self, is_borrowed: bool) -> bool {
+        is_borrowed && self.job.settings.device_errors == DeviceErrors::Fatal
+    }
+
+    /// Prints the error of such a call, whatever the log level, and the `consequence`.
+    pub fn log_fatal(&self, error: &Error, consequence: &str) {
+        log::line(
+            self.job.world_rank,
+            format_args!(
+                "{error}. Later work on the stream would read wrong values, so {consequence}. \
+             To handle such errors yourself, set SYMCOLL_DEVICE_ERRORS=recoverable."
+            ),
+        );
+    }
+
+    /// Says that this rank has seen the team's failure, and returns whether every peer has too, or has gone.
+    pub fn acknowledge_failure(&self) -> bool {
+        self.raise(Member::HALTED);
+        (0..self.size()).all(|rank| self.absence(rank, Member::HALTED).is_some())
+    }
+
     pub(crate) fn raise(&self, flags: u32) {
+        if self.is_inherited() {
+            return;
+        }
         let member = self.member(self.seat);
         let earlier = member.flags.fetch_or(flags, SeqCst);
         member.doorbell.ring();
         // Nothing that follows a member's leaving matters to other hosts.
-        let is_news =
-            earlier & Member::LEFT == 0 && flags != Member::HALTED && !self.is_inherited();
+        let is_news = earlier & Member::LEFT == 0 && flags != Member::HALTED;
         self.abroad().filter(|_| is_news).into_iter().for_each(|abroad| abroad.announce(flags));
     }
 
@@ -325,7 +411,11 @@ fn microseconds(duration: Duration) -> u64 {
 fn shorten(cause: &mut Cause) {
     match cause {
         Cause::Aborted { reason, .. } => reason.truncate(reason.floor_char_boundary(1024)),
-        Cause::Left { ranks } | Cause::Timeout { awaited: ranks, .. } => ranks.truncate(512),
+        Cause::Left { ranks } => ranks.truncate(512),
+        Cause::Timeout { awaited, set_by, .. } => {
+            awaited.truncate(512);
+            set_by.truncate(set_by.floor_char_boundary(256));
+        }
         _ => {}
     }
 }

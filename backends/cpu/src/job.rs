@@ -3,19 +3,21 @@
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
 use symcoll_core::limits::MAX_TEAMS;
+use symcoll_core::pieces::SCRATCH;
 use symcoll_core::rendezvous::{Identity, Meeting};
 use symcoll_core::steps::Platform;
-use symcoll_core::{Error, Result, Settings, lock};
+use symcoll_core::{Error, Result, Settings, lock, zeroed};
 use symcoll_kernels::Processor;
 
 use crate::control::Layout;
 use crate::host::cores;
+use crate::host::exit::at_exit;
 use crate::keeper::{self, Keeper};
 use crate::manners::Manners;
-use crate::memory::{Heap, Mapping, Muscle, Reservation, SharedFile};
+use crate::memory::{Heap, Mapping, Muscle, Region, Reservation, SharedFile};
 use crate::protocol::Doorbell;
 use crate::{Engine, Group, Placement};
 
@@ -95,6 +97,9 @@ pub struct Job {
     pub(crate) muscle: Muscle,
     pub(crate) manners: Manners,
     pub(crate) last_cache: usize,
+    /// Scratch buffers that no collective across hosts is using.
+    pub scratch: Mutex<Vec<Vec<u8>>>,
+    exit_hook: Once,
     teams: Mutex<Vec<Weak<Group>>>,
     roster: Arc<Mapping>,
 }
@@ -124,7 +129,10 @@ impl Job {
         let file = Arc::new(SharedFile::from(file));
         let (first_cache, last_cache) = cores::caches();
 
-        let (roster, heap, reservation) = meeting.agree((|| {
+        let short_of = |error: Error| Error::Exhausted(format!("rank {world_rank} {error}"));
+        let (roster, heap, reservation, scratch) = meeting.agree((|| {
+            let scratch =
+                placement.as_ref().map(|_| zeroed(SCRATCH)).transpose().map_err(short_of)?;
             let roster =
                 Arc::new(Mapping::new(&file, roster_bytes).map_err(lacking("address space"))?);
             let keeper = Keeper::start(Arc::clone(&roster), rank * size_of::<Presence>())
@@ -135,16 +143,10 @@ impl Job {
                 let _alive = &keeper;
                 row(&ranks, rank).has_ended()
             });
-            let heap = Arc::new(Heap::new(
-                file,
-                (rank, world_rank),
-                size,
-                settings.memory_limit,
-                has_ended,
-            ));
-            let reservation = heap.reserve(Layout::new(size).bytes, size)?;
+            let heap = Arc::new(Heap::new(file, rank, size, settings.memory_limit, has_ended));
+            let reservation = heap.reserve(Layout::new(size).bytes, size).map_err(short_of)?;
             row(&roster, rank).fill(&settings, &reservation, first_cache);
-            Ok((roster, heap, reservation))
+            Ok((roster, heap, reservation, scratch))
         })())?;
 
         let rows = Vec::from_iter((0..size).map(|rank| row(&roster, rank)));
@@ -171,6 +173,8 @@ impl Job {
         let job = Self {
             muscle: Muscle::new(Processor::detect(settings.simd), threads),
             manners: Manners::new(platform.crowded, shares[rank]),
+            scratch: Mutex::new(Vec::from_iter(scratch)),
+            exit_hook: Once::new(),
             teams: Mutex::default(),
             settings,
             platform,
@@ -201,10 +205,7 @@ impl Job {
     /// Sets aside this rank's part of a new team of `members` ranks.
     pub fn reserve_team(&self, members: usize) -> Result<Reservation> {
         if self.teams().len() >= MAX_TEAMS {
-            let rank = self.world_rank;
-            return Err(Error::Exhausted(format!(
-                "rank {rank} is in {MAX_TEAMS} teams, which is the limit"
-            )));
+            return Err(Error::Exhausted(format!("is in {MAX_TEAMS} teams, which is the limit")));
         }
         self.reserve(Layout::new(members).bytes, members)
     }
@@ -216,8 +217,29 @@ impl Job {
         teams
     }
 
-    /// Tells the peers that when this rank exits, it will have meant to.
-    pub fn expect_exit(&self) {
+    /// The team that allocated the window in which `region` lies, if it lies in one.
+    pub(crate) fn owner_of_window(&self, region: Region) -> Option<Arc<Group>> {
+        let teams = Vec::from_iter(self.teams().iter().filter_map(Weak::upgrade));
+        teams.into_iter().find(|team| team.has_window_at(region))
+    }
+
+    /// Makes an exit with status 0 a clean shutdown. The rank does not count as ended before then.
+    pub fn expect_exit(self: &Arc<Self>) {
+        let job = Arc::clone(self);
+        let hook = move |status| {
+            if status == 0 {
+                job.announce_exit();
+            }
+            std::mem::forget(job);
+        };
+        self.exit_hook.call_once(|| at_exit(hook));
+    }
+
+    /// Tells the peers that this rank has shut down cleanly, however its process ends.
+    pub(crate) fn announce_exit(&self) {
+        if self.heap.is_inherited() {
+            return;
+        }
         self.presence(self.seat).closed.store(1, Release);
         self.placement.iter().for_each(|placement| placement.network.expect_exit());
     }

@@ -7,6 +7,7 @@
 #![deny(unsafe_code)]
 
 mod abroad;
+mod blame;
 mod control;
 mod engine;
 mod executor;
@@ -32,7 +33,7 @@ pub use abroad::{Abroad, Address, Change, Network, Placement, Standing, Survivor
 pub use control::Member;
 pub use engine::Engine;
 pub use executor::Executor;
-pub use group::{Group, Site};
+pub use group::{ExclusiveCall, Group, Site};
 pub use job::{Bell, Job};
 pub use memory::{
     Block, Exclusive, Overlay, Reservation, Unforked, Workbench, fork_generation, watch_forks,

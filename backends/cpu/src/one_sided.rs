@@ -1,10 +1,12 @@
 //! The lower layer. On this host a put is a copy and an atomic is the processor's own, and the
 //! network takes the rest.
 
-use std::sync::atomic::Ordering::{self, Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::{self, Release, SeqCst};
+use std::sync::atomic::fence;
 
-use symcoll_core::{Atomic, Halted, OneSided, Remote, Result, Scalar, Scope, Signal, Update};
+use symcoll_core::{
+    Atomic, Halted, OneSided, Remote, Result, Scalar, Scope, Signal, Unmet, Update,
+};
 
 use crate::memory::Region;
 use crate::{Abroad, Address, Block, Change, Group};
@@ -114,19 +116,18 @@ impl OneSided for Group {
 
     #[inline(always)]
     fn observe<T: Scalar>(&self, memory: &Block, index: usize) -> T {
-        let (region, offset) = (memory.region(self.seat), index * size_of::<T>());
-        T::from_word(match size_of::<T>() {
-            1 => region.get::<AtomicU8>(offset).load(Acquire).into(),
-            2 => region.get::<AtomicU16>(offset).load(Acquire).into(),
-            4 => region.get::<AtomicU32>(offset).load(Acquire).into(),
-            _ => region.get::<AtomicU64>(offset).load(Acquire),
-        })
+        T::from_word(memory.region(self.seat).part(index * size_of::<T>(), size_of::<T>()).load())
     }
 
     #[inline]
-    fn wait<R>(&self, call: &'static str, look: impl FnMut() -> Option<R>) -> Result<R> {
+    fn wait<R>(
+        &self,
+        call: &'static str,
+        unmet: impl Fn() -> Option<Unmet>,
+        look: impl FnMut() -> Option<R>,
+    ) -> Result<R> {
         self.admit()?;
-        self.wait_at_home(call, None, look).map_err(|halted| self.error(halted))
+        self.wait_on_window(call, None, &unmet, look).map_err(|halted| self.error(halted))
     }
 
     #[inline]

@@ -62,7 +62,9 @@ impl Group {
 
     /// Wakes this rank's other threads, for whom one thread has moved a message.
     pub fn wake_own_threads(&self) {
-        self.doorbell(self.seat).ring();
+        if !self.is_inherited() {
+            self.doorbell(self.seat).ring();
+        }
     }
 }
 

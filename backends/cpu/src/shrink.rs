@@ -26,6 +26,7 @@ impl Group {
         // The number of survivors is not known yet, and the layout's size does not grow evenly.
         let sizes = (1..=self.seats()).map(|size| (Layout::new(size).bytes, size));
         let reservation = self.job.reserve_team(sizes.max().map_or(1, |(_, size)| size));
+        let reservation = reservation.map_err(|error| self.shortage(rank, &error));
         if let Some(abroad) = self.abroad() {
             // Peers wait for this rank until it answers or retires.
             let reservation = reservation.inspect_err(|_| self.raise(Member::RETIRED))?;
@@ -114,6 +115,11 @@ impl Group {
         let world_ranks = survivors.iter().map(|survivor| self.world_ranks()[survivor.0]).collect();
         let name = format!("{}/shrunk", self.name());
         Ok(Self::new(Arc::clone(&self.job), block, world_ranks, name, self.ancestors.clone()))
+    }
+
+    /// The error for `rank`, which could not reserve memory as `what` says.
+    pub fn shortage(&self, rank: usize, what: &dyn std::fmt::Display) -> Error {
+        Error::Exhausted(format!("on team \"{}\", rank {rank} {what}", self.name()))
     }
 
     fn shrunk_without(&self) -> Error {

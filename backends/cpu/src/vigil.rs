@@ -20,6 +20,9 @@ impl Vigil {
     /// Takes in one more look, which found the stream waiting for each of `awaited`: a rank, or
     /// `None` for any. It fails the team if the wait cannot end, and returns how long it has lasted.
     pub fn review(&mut self, group: &Group, site: Site, awaited: &[Option<usize>]) -> Duration {
+        if site.sequence.is_some() && (self.clock.is_some() || !awaited.is_empty()) {
+            group.publish_wait(&Vec::from_iter(awaited.iter().flatten().copied()));
+        }
         if awaited.is_empty() {
             *self = Self::default();
             return Duration::ZERO;
@@ -35,7 +38,7 @@ impl Vigil {
         clock.tick();
         let is_due = clock.waited >= settings.warn_after && settings.log >= log::Level::Warn;
         if is_due && !std::mem::replace(&mut self.has_warned, true) {
-            group.warn(site, &Vec::from_iter(awaited.iter().flatten().copied()), clock.waited);
+            group.warn(site, awaited.iter().flatten().copied().collect(), clock.waited);
         }
         clock.waited
     }

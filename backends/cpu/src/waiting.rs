@@ -1,8 +1,9 @@
 //! Every wait: it spins, then yields, then sleeps, and ends when it cannot or must not go on.
 
+use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use symcoll_core::{Cause, Halted, RankList, log};
+use symcoll_core::{Cause, Halted, RankList, Unmet, log};
 
 use crate::control::Member;
 use crate::protocol::Doorbell;
@@ -25,6 +26,11 @@ pub trait Watch {
 
     /// Why the wait cannot end, if it cannot.
     fn obstacle(&self) -> Option<Cause>;
+
+    /// The element that it is waiting for, if it is a wait on a window.
+    fn unmet(&self) -> Option<Unmet> {
+        None
+    }
 }
 
 impl Group {
@@ -61,9 +67,13 @@ impl Group {
             }
             self.check()?;
         }
-        self.sleep_until(watch, look, clock, &|| self.check()).and_then(|obstacle| {
+        let outcome = self.sleep_until(watch, look, clock, &|| self.check()).and_then(|obstacle| {
             obstacle.map_or(Ok(()), |cause| Err(self.fail(watch.site(), cause)))
-        })
+        });
+        if watch.site().sequence.is_some() {
+            self.publish_wait(&[]);
+        }
+        outcome
     }
 
     /// Sleeps until `look` succeeds or `check` refuses, or returns what is in the way.
@@ -86,6 +96,9 @@ impl Group {
             let mut obstacle = watch.obstacle();
             if clock.waited >= next_review {
                 next_review = clock.waited + NAP;
+                if watch.site().sequence.is_some() {
+                    self.publish_wait(&watch.awaited());
+                }
                 obstacle = obstacle.or_else(|| self.impatience(watch, clock.waited));
             }
             // A peer may have done its part just before it left.
@@ -94,7 +107,7 @@ impl Group {
             }
             if should_warn && clock.waited >= settings.warn_after {
                 should_warn = false;
-                self.warn(watch.site(), &self.blamed(watch), clock.waited);
+                self.warn(watch.site(), watch.awaited(), clock.waited);
             }
             let mut found = false;
             watch.doorbell().sleep(NAP, self.job.platform.crowded, || {
@@ -116,18 +129,17 @@ impl Group {
         if std::panic::catch_unwind(settings.interrupted).unwrap_or(true) {
             return Some(Cause::Interrupted { rank });
         }
-        let after = self.timeout();
-        (waited >= after).then(|| Cause::Timeout { rank, after, awaited: self.blamed(watch) })
+        (waited >= self.timeout())
+            .then(|| self.timed_out(watch.site(), watch.awaited(), watch.unmet()))
     }
 
-    /// The ranks to name for a slow wait. Across hosts, the one that is awaited may be waiting too.
-    fn blamed(&self, watch: &dyn Watch) -> Vec<usize> {
-        let latecomers =
-            self.abroad().filter(|_| watch.site().sequence.is_some()).map(Abroad::latecomers);
-        latecomers.filter(|ranks| !ranks.is_empty()).unwrap_or_else(|| watch.awaited())
-    }
-
-    pub(crate) fn warn(&self, Site { call, sequence }: Site, awaited: &[usize], waited: Duration) {
+    pub(crate) fn warn(
+        &self,
+        site @ Site { call, sequence }: Site,
+        awaited: Vec<usize>,
+        waited: Duration,
+    ) {
+        let awaited = &self.late_ranks(site, awaited);
         let number = sequence.map(|number| format!(" #{number}")).unwrap_or_default();
         let (team, awaited) = (self.name(), RankList(awaited));
         log::line(
@@ -145,7 +157,19 @@ impl Group {
         peer: Option<usize>,
         look: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
-        let watch = || AtHome { group: self, call, peer };
+        self.wait_on_window(call, peer, &|| None, look)
+    }
+
+    /// [`Self::wait_at_home`], where `unmet` describes the element that is awaited.
+    #[inline(always)]
+    pub(crate) fn wait_on_window<R>(
+        &self,
+        call: &'static str,
+        peer: Option<usize>,
+        unmet: &dyn Fn() -> Option<Unmet>,
+        look: impl FnMut() -> Option<R>,
+    ) -> Result<R, Halted> {
+        let watch = || AtHome { group: self, call, peer, unmet };
         if self.abroad().is_some() {
             self.wait_abroad(&watch(), look)
         } else {
@@ -200,6 +224,9 @@ impl Group {
         peer: Option<usize>,
         mut look: impl FnMut() -> Option<R>,
     ) -> Result<Option<R>, Halted> {
+        if self.is_inherited() {
+            return Err(Halted);
+        }
         self.progress();
         if let Some(found) = look() {
             return Ok(Some(found));
@@ -214,7 +241,25 @@ impl Group {
 
     /// Why a wait for `peer`, or for any rank, cannot end, if it cannot.
     pub fn obstacle_at_home(&self, peer: Option<usize>) -> Option<Cause> {
-        AtHome { group: self, call: "", peer }.obstacle()
+        AtHome { group: self, call: "", peer, unmet: &|| None }.obstacle()
+    }
+
+    /// Locks a mutex whose holder may be in a long wait on this team. An interrupt fails the team,
+    /// which ends that wait.
+    pub fn lock<'a, T>(&self, call: &'static str, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {
+        let mut started = None;
+        loop {
+            match mutex.try_lock() {
+                Ok(guard) => return guard,
+                Err(TryLockError::Poisoned(guard)) => return guard.into_inner(),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            let waited = started.get_or_insert_with(Instant::now).elapsed();
+            std::thread::sleep((waited / 8).min(NAP / 10));
+            if waited > NAP && (self.job.settings.interrupted)() {
+                self.fail(call.into(), Cause::Interrupted { rank: self.rank() });
+            }
+        }
     }
 
     /// Waits on a helper thread, with no deadline, until `is_done` or the team fails.
@@ -250,9 +295,13 @@ struct AtHome<'a> {
     group: &'a Group,
     call: &'static str,
     peer: Option<usize>,
+    unmet: &'a dyn Fn() -> Option<Unmet>,
 }
 
 impl Watch for AtHome<'_> {
+    fn unmet(&self) -> Option<Unmet> {
+        (self.unmet)()
+    }
     fn site(&self) -> Site {
         self.call.into()
     }

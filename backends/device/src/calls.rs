@@ -181,9 +181,7 @@ pub struct Query {
 pub enum OneSided {
     /// A put or a get.
     Transfer(Transfer),
-    /// A signal, which need only be atomic with signals of the same kind.
-    Signal(Atomic),
-    /// An atomic operation.
+    /// An atomic operation, or a signal.
     Atomic(Atomic),
     /// A wait or a test.
     Query(Query),

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use symcoll_core::{Error, Result};
 
-use crate::{Graph, Stream};
+use crate::{Replay, Stream};
 
 /// The most ranks in a team of devices.
 pub const MAX_RANKS: usize = 16;
@@ -101,7 +101,7 @@ pub trait Device: Any + Send + Sync {
         &'static self,
         _: &Stream,
         _enqueue: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Graph> {
+    ) -> Result<Replay> {
         Err(Error::Device(format!("work on {} cannot be captured in a graph", self.name())))
     }
 }

@@ -11,4 +11,4 @@ pub mod loader;
 mod stream;
 
 pub use device::{Allocation, Device, Export, MAX_RANKS, MAX_SEGMENTS, Offers, Operation, Ticket};
-pub use stream::{Graph, Inside, Replay, Stream};
+pub use stream::{Graph, Health, Inside, Replay, Stream};

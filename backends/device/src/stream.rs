@@ -1,8 +1,8 @@
 //! A queue of work on a device.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use symcoll_core::Result;
+use symcoll_core::{Result, lock};
 
 use crate::Device;
 
@@ -11,7 +11,19 @@ use crate::Device;
 pub struct Stream {
     device: &'static dyn Device,
     raw: usize,
+    is_borrowed: bool,
+    /// The teams that have put work on it.
+    users: Arc<Mutex<Vec<Arc<dyn Health>>>>,
     _owner: Arc<dyn Send + Sync>,
+}
+
+/// A team, as a stream that has had its work sees it.
+pub trait Health: Send + Sync {
+    /// The team's failure, after taking in any that the device has reported.
+    fn check(&self) -> Result<()>;
+
+    /// Whether the team has been dropped without having failed.
+    fn is_retired(&self) -> bool;
 }
 
 impl Stream {
@@ -25,7 +37,22 @@ impl Stream {
         raw: usize,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        Self { device, raw, _owner: Arc::new(owner) }
+        Self { device, raw, is_borrowed: false, users: Arc::default(), _owner: Arc::new(owner) }
+    }
+
+    /// A stream that the program owns, and whose results it reads without asking this library.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`].
+    pub unsafe fn borrowed(device: &'static dyn Device, raw: usize) -> Self {
+        // SAFETY: the caller vouches for it.
+        Self { is_borrowed: true, ..unsafe { Self::new(device, raw, ()) } }
+    }
+
+    /// Whether it came from [`Self::borrowed`].
+    pub fn is_borrowed(&self) -> bool {
+        self.is_borrowed
     }
 
     /// The same stream, whose last clone drops `guard` before it destroys the stream.
@@ -39,15 +66,19 @@ impl Stream {
         self.raw
     }
 
-    /// Waits for its work.
+    /// Waits for its work, and reports the failure of any team that has had work on it.
     pub fn synchronize(&self) -> Result<()> {
-        self.device.drain(self)
+        let drained = self.device.drain(self);
+        self.check_users().and(drained)
     }
 
     /// Records what `enqueue` puts on this stream, instead of running it. Only a GPU can.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mut enqueue = Some(enqueue);
-        self.device.capture(self, &mut || enqueue.take().map_or(Ok(()), |enqueue| enqueue()))
+        let replay = self
+            .device
+            .capture(self, &mut || enqueue.take().map_or(Ok(()), |enqueue| enqueue()))?;
+        Ok(Graph { replay, users: lock(&self.users).clone() })
     }
 }
 
@@ -55,6 +86,12 @@ impl Stream {
 pub trait Inside {
     /// The device that it belongs to.
     fn device(&self) -> &'static dyn Device;
+
+    /// Notes that `team` is putting work on it.
+    fn add_user(&self, team: &Arc<dyn Health>);
+
+    /// The failure of any team that has had work on it.
+    fn check_users(&self) -> Result<()>;
 
     /// Makes later work on this stream wait for what `earlier` holds now.
     fn follow(&self, earlier: &Self) -> Result<()>;
@@ -72,6 +109,18 @@ pub trait Inside {
 impl Inside for Stream {
     fn device(&self) -> &'static dyn Device {
         self.device
+    }
+
+    fn add_user(&self, team: &Arc<dyn Health>) {
+        let mut users = lock(&self.users);
+        if !users.iter().any(|user| Arc::ptr_eq(user, team)) {
+            users.retain(|user| !user.is_retired());
+            users.push(Arc::clone(team));
+        }
+    }
+
+    fn check_users(&self) -> Result<()> {
+        lock(&self.users).iter().try_for_each(|team| team.check())
     }
 
     fn follow(&self, earlier: &Self) -> Result<()> {
@@ -94,29 +143,28 @@ impl Inside for Stream {
 /// A copy may hold the driver while it waits, and so keep a peer's thread from launching what
 /// the stream is waiting for. So the stream is drained first.
 fn in_turn(stream: &Stream, bytes: usize, copy: impl FnOnce() -> Result<()>) -> Result<()> {
-    stream.synchronize().and_then(|()| if bytes == 0 { Ok(()) } else { copy() })
+    stream.device.drain(stream).and_then(|()| if bytes == 0 { Ok(()) } else { copy() })
 }
 
 /// Puts captured work on a stream.
 pub type Replay = Box<dyn Fn(&Stream) -> Result<()> + Send + Sync>;
 
 /// Captured work.
-pub struct Graph(Replay);
-
-impl From<Replay> for Graph {
-    fn from(replay: Replay) -> Self {
-        Self(replay)
-    }
+pub struct Graph {
+    replay: Replay,
+    /// The teams whose work it may hold.
+    users: Vec<Arc<dyn Health>>,
 }
 
 impl Graph {
-    /// Puts the work on `stream`.
+    /// Puts the work on `stream`, unless one of its teams has failed.
     ///
     /// # Safety
     ///
     /// The teams and arrays that it uses must live until it is done, and it must not run at the same
     /// time as those teams' other collectives.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
-        self.0(stream)
+        self.users.iter().for_each(|team| stream.add_user(team));
+        stream.check_users().and_then(|()| (self.replay)(stream))
     }
 }

@@ -20,6 +20,8 @@ const HISTORY: usize = 2 * CAPACITY / LEAST_WEIGHT;
 #[derive(Clone)]
 pub enum Alert {
     Failed(Failure),
+    /// A frame was dropped for want of memory.
+    Exhausted(String),
     /// `peer` made the call that it claims, and this rank made `own`.
     Mismatch {
         peer: usize,
@@ -49,8 +51,12 @@ pub struct Peer {
     /// The latest collective in which it was sent a message, and the latest that it is known to have begun.
     pub addressed: Option<Claim>,
     pub began: u64,
+    /// The latest collective that it could not begin, as it was waiting in an earlier one.
+    pub held_up: u64,
     /// What it has reserved for a shrunk team.
     pub offset: Option<usize>,
+    /// The id of the shrunk team that it has accepted.
+    pub accepted: Option<u64>,
 }
 
 #[derive(Default)]
@@ -62,6 +68,8 @@ pub struct Book {
     /// The number of the latest collective, and the signatures up to it.
     pub call: u64,
     history: VecDeque<Signature>,
+    /// Whether that collective is in a slow wait.
+    pub is_waiting: bool,
     /// Claims of collectives that this rank has yet to begin: from whom, and whether it wants to hear.
     early: BTreeMap<u64, Vec<(usize, Signature, bool)>>,
     /// By rank in the team, those that have writes with no answer after them, and a count that tells
@@ -108,6 +116,7 @@ impl Book {
             }
             News::Asks(claim) => self.compare(wire, id, source, claim, true),
             News::Began(call) => peer.began = peer.began.max(call),
+            News::HeldUp(call) => peer.held_up = call,
             News::Pipe => peer.flows[Lane::Pipe as usize].inbox.push_back((None, frame)),
             News::Room { lane, bytes } => peer.flows[lane as usize].outstanding -= bytes,
             News::Flags { flags, calls } => {
@@ -121,7 +130,9 @@ impl Book {
             }
             News::Shrinking { offset } => peer.offset = Some(offset),
             News::Shrunk => {
-                self.shrunk = self.shrunk.take().or(postcard::from_bytes(frame.payload()).ok())
+                let decision: Option<(u64, Survivors)> = postcard::from_bytes(frame.payload()).ok();
+                peer.accepted = decision.as_ref().map(|decision| decision.0);
+                self.shrunk = self.shrunk.take().or(decision);
             }
         }
     }
@@ -149,6 +160,9 @@ impl Book {
         wants_answer: bool,
     ) {
         let Some(age) = self.call.checked_sub(call) else {
+            if wants_answer && self.is_waiting {
+                wire.send(peer, Kind::Team { id, news: News::HeldUp(call) }, &[]);
+            }
             return self.early.entry(call).or_default().push((peer, theirs, wants_answer));
         };
         match self.history.iter().nth_back(age as usize) {

@@ -75,6 +75,8 @@ pub enum News {
     Asks(Claim),
     /// The sender has begun the collectives up to this one.
     Began(u64),
+    /// The sender has not begun this collective, because it is waiting in an earlier one.
+    HeldUp(u64),
     /// The payload continues the pipe from the sender.
     Pipe,
     /// The sender has room for so many more bytes of messages, or of its pipe.
@@ -103,7 +105,12 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// An empty one with room for `bytes`.
+    /// An empty one with room for any frame.
+    pub fn large() -> symcoll_core::Result<Self> {
+        Ok(Self { buffer: symcoll_core::zeroed(MAX_FRAME)?.into(), length: 0 })
+    }
+
+    /// An empty one with room for a few `bytes`.
     pub fn with_room(bytes: usize) -> Self {
         Self { buffer: vec![0; bytes].into(), length: 0 }
     }

@@ -9,7 +9,6 @@
 #![deny(unsafe_code)]
 
 mod books;
-#[allow(unsafe_code)]
 mod exit;
 mod frame;
 #[allow(unsafe_code)]

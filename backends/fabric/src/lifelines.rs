@@ -23,9 +23,12 @@ pub const GAVE_UP: u8 = 4;
 
 /// It will not even reply.
 const GONE: u8 = 8;
+/// It cannot be reached, and may still be running.
 const CUT_OFF: u8 = 16;
 /// A frame to it has been lost.
 const SUSPECT: u8 = 32;
+/// Its kernel reset the connection. It has died, or else timed out on a link that has since come back.
+const RESET: u8 = 64;
 
 /// How long a dead rank's last frames get to arrive.
 const GRACE: Duration = Duration::from_millis(20);
@@ -80,6 +83,11 @@ impl Lifelines {
         self.fates[peer].load(SeqCst) & GONE != 0
     }
 
+    /// Whether `peer` was lost without proof that its process has ended.
+    pub fn may_be_running(&self, peer: usize) -> bool {
+        self.fates[peer].load(SeqCst) & (CUT_OFF | RESET) != 0
+    }
+
     pub fn has_given_up(&self, peer: usize) -> bool {
         self.fates[peer].load(SeqCst) & GAVE_UP != 0
     }
@@ -125,9 +133,13 @@ impl Lifelines {
                     None | Some(Err(ErrorKind::WouldBlock | ErrorKind::Interrupted)) => {
                         return true;
                     }
+                    Some(Ok(1)) if word[0] == CUT_OFF => ENDED | GONE | CUT_OFF,
                     Some(Ok(1)) => word[0] & (CLOSED | ENDED | GAVE_UP),
-                    Some(Ok(_) | Err(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)) => {
-                        due[*peer] = Some((now + GRACE, ENDED | GONE));
+                    Some(
+                        end @ (Ok(_) | Err(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)),
+                    ) => {
+                        due[*peer] =
+                            Some((now + GRACE, ENDED | GONE | if end.is_ok() { 0 } else { RESET }));
                         return false;
                     }
                     Some(Err(_)) => ENDED | GONE | CUT_OFF,
@@ -141,6 +153,10 @@ impl Lifelines {
                     due.get_or_insert((now + DOUBT, ENDED | GONE | CUT_OFF));
                 }
                 if let Some((_, fate)) = due.take_if(|(time, _)| *time <= now) {
+                    if fate & CUT_OFF != 0 {
+                        // Otherwise the peer would take this rank's later exit for proof that it took no part in a shrink.
+                        self.say(peer, CUT_OFF);
+                    }
                     self.fates[peer].fetch_or(fate, SeqCst);
                     changed(peer);
                 }

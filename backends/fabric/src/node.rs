@@ -128,6 +128,13 @@ impl Node {
     /// Failing a team sends frames, and so comes after the lock.
     fn unlock(&self, mut state: MutexGuard<State>) {
         state.wire.broken.drain(..).for_each(|peer| self.lifelines.suspect(peer));
+        if let Some(error) = state.wire.shortage.take() {
+            let State { teams, alerted, .. } = &mut *state;
+            for (&id, book) in teams.iter_mut().filter(|(_, book)| book.alert.is_none()) {
+                book.alert = Some(Alert::Exhausted(error.to_string()));
+                alerted.push(id);
+            }
+        }
         let mut alerts = Vec::new();
         for id in std::mem::take(&mut state.alerted) {
             // The alert stays, so that a thread which overtakes this one acts on it too.
@@ -139,6 +146,9 @@ impl Node {
             self.has_failed.fetch_or(alert.is_some(), Relaxed);
             match alert {
                 Some(Alert::Failed(failure)) => group.adopt(&failure),
+                Some(Alert::Exhausted(reason)) => {
+                    group.fail("a transfer".into(), Cause::Aborted { rank: group.rank(), reason });
+                }
                 Some(Alert::Mismatch { peer, claim: (call, theirs), own }) => {
                     let peer =
                         group.world_ranks().iter().take_while(|&&member| member != peer).count();

@@ -22,6 +22,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct Server {
     pub node: Arc<Node>,
     has_closed: AtomicBool,
+    /// Whether the process is exiting with a failing status. Its launcher must see that soon.
+    is_failing: AtomicBool,
     /// Set once the rank has ended, to whether that was in good order.
     ending: OnceLock<bool>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -32,8 +34,8 @@ pub struct Handle(Arc<Server>);
 
 impl Handle {
     pub fn new(node: Node) -> Self {
-        let (has_closed, ending, thread) = Default::default();
-        Self(Arc::new(Server { node: Arc::new(node), has_closed, ending, thread }))
+        let (has_closed, is_failing, ending, thread) = Default::default();
+        Self(Arc::new(Server { node: Arc::new(node), has_closed, is_failing, ending, thread }))
     }
 }
 
@@ -77,8 +79,14 @@ impl Drop for Handle {
 }
 
 impl Server {
+    /// Ends the rank, as its process exits with `status`.
+    pub fn exit(&self, status: i32) {
+        self.is_failing.store(status != 0, SeqCst);
+        self.end(false);
+    }
+
     /// Ends the rank, unless it has ended already.
-    pub fn end(&self, is_orderly: bool) {
+    fn end(&self, is_orderly: bool) {
         if !self.node.is_inherited() {
             let _ = self.ending.set(is_orderly || self.has_closed.load(SeqCst));
             self.node.wake_server();
@@ -95,9 +103,10 @@ impl Server {
     fn run(&self) {
         let node = &*self.node;
         self.serve_until(|| self.ending.get().is_some());
-        let (is_orderly, started) = (self.ending.get() == Some(&true), Instant::now());
+        let started = Instant::now();
+        let is_orderly = || self.ending.get() == Some(&true) && !self.is_failing.load(SeqCst);
         let is_late =
-            || started.elapsed() > if is_orderly { node.settings.timeout } else { LAST_WORDS };
+            || started.elapsed() > if is_orderly() { node.settings.timeout } else { LAST_WORDS };
 
         // A peer hears that this rank has ended only once it has all its frames.
         let ping = |peer| {
@@ -118,7 +127,7 @@ impl Server {
         untold.iter().for_each(|&(peer, _)| node.lifelines.say(peer, GAVE_UP));
         // On one host, a window outlives its owner until every member has dropped it. So it does here.
         self.serve_until(|| {
-            !is_orderly || !node.with(|state| state.windows.are_needed()) || is_late()
+            !is_orderly() || !node.with(|state| state.windows.are_needed()) || is_late()
         });
         node.lifelines.is_dismissed.store(true, SeqCst);
     }

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use symcoll_core::Error;
+
 use crate::frame::{Frame, HEADER, Header, Kind, MAX_FRAME, weight};
 use crate::libfabric::{Endpoint, Event};
 
@@ -52,6 +54,8 @@ pub struct Wire {
     events: Vec<Event>,
     /// The peers to or from which a frame has been lost.
     pub broken: Vec<usize>,
+    /// Set when there was no memory for a frame, which every team must then fail for.
+    pub shortage: Option<Error>,
 }
 
 impl Wire {
@@ -75,6 +79,7 @@ impl Wire {
             spare,
             events,
             broken,
+            shortage: None,
         };
         wire.post();
         if wire.endpoint.needs_one_caller() {
@@ -97,7 +102,8 @@ impl Wire {
         fill: impl FnOnce(&mut [u8]),
     ) {
         let length = HEADER + bytes;
-        let mut frame = if length <= SMALL { Frame::with_room(length) } else { self.large() };
+        let frame = if length <= SMALL { Some(Frame::with_room(length)) } else { self.large() };
+        let Some(mut frame) = frame else { return };
         let (link, (header, payload)) =
             (&mut self.links[peer], frame.room()[..length].split_at_mut(HEADER));
         if link.is_severed {
@@ -216,7 +222,7 @@ impl Wire {
 
     fn post(&mut self) {
         while self.posted < POSTED {
-            let frame = self.large();
+            let Some(frame) = self.large() else { return };
             if let Err(frame) = self.endpoint.post(self.links[self.rank].tag, frame) {
                 return self.recycle(frame);
             }
@@ -224,7 +230,9 @@ impl Wire {
         }
     }
 
-    fn large(&mut self) -> Frame {
-        self.spare.pop().unwrap_or_else(|| Frame::with_room(MAX_FRAME))
+    fn large(&mut self) -> Option<Frame> {
+        self.spare
+            .pop()
+            .or_else(|| Frame::large().map_err(|error| self.shortage = Some(error)).ok())
     }
 }

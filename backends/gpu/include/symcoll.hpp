@@ -55,14 +55,37 @@ template <> inline constexpr u64 SIZE<void> = 1;
 // In the host's memory, where a thread of this rank watches it. The layouts here match `layout.rs`.
 struct Status {
     enum Problem : u64 { none, timeout, mismatch, out_of_bounds, peer_failed };
+    enum Trap : u64 { pending = 1, logged };
+
     u64 aborted;
+    // A kernel that is about to trap waits here for the host to print the error.
+    u64 trap;
     // By the rank awaited, with one more for "any". A slow wait keeps setting its entry.
     u64 stalled[MAX_RANKS + 1];
     // The waiting call: its kind and its number.
     u64 call[2];
     u64 problem;
+    // The rank awaited. Then come the two signatures of a mismatch, or else an `Unmet`.
     u64 details[9];
 };
+
+// What a wait that has timed out was waiting for. A `size` of zero means that it was not an element.
+struct Unmet {
+    u64 size = 0, is_float = 0, is_signed = 0, cmp = 0, operand = 0, seen = 0, index = 0;
+
+    template <class T> static SYMCOLL_INLINE Unmet of(u64 index, Cmp cmp, T operand, T seen) {
+        using Word = machine::Word<T>;
+        return {sizeof(T), symcoll::is_float<T>, T(-1) < T(0), u64(cmp), machine::bits<Word>(operand), machine::bits<Word>(seen), index};
+    }
+};
+
+// Fails the GPU's context, so that no later work runs. First the host gets two seconds to say why.
+static __device__ __attribute__((noinline)) void trap(Status *status) {
+    const Relaxed<u64> state(status->trap);
+    if (state.load() == 0) atomic_ref<u64, Order::release>(status->trap).store(Status::pending);
+    for (u64 started = machine::nanoseconds(); state.load() != Status::logged && machine::nanoseconds() - started < 2000000000;) {}
+    machine::trap();
+}
 
 struct Segment {
     u64 bytes;
@@ -130,15 +153,20 @@ template <class T> using Value = typename detail::Exactly<T>::Type;
 
 // One rank's access to its team.
 //
-// A wait ends early when the team fails: it then returns false, NONE or 0, `has_failed` is true, and
-// the host gets the usual error. A kernel should return when that happens.
+// A wait ends early when the team fails, and the host gets the usual error. If the context is for a
+// stream of the program's own, the kernel then traps, unless SYMCOLL_DEVICE_ERRORS is `recoverable`.
+// Otherwise the wait returns false, NONE or 0, `has_failed` is true, and the kernel should return.
 struct Context {
     int rank, size;
     u64 timeout_ns;
     detail::Status *status;
     detail::Heap *heap;
+    u64 traps;
 
     SYMCOLL_INLINE bool has_failed() const { return detail::Relaxed<u64>(heap->has_failed).load(); }
+
+    // Whether the team still works. If not, this traps as a failed wait would.
+    SYMCOLL_INLINE bool check() const { return !has_failed() || fail(detail::Status::peer_failed); }
 
     // The address of `count` elements in the copy of `peer`. If they are not symmetric memory, or
     // there is no such rank, this fails the team and returns null.
@@ -186,7 +214,7 @@ struct Context {
     template <class Group = Thread, class T, class S>
     SYMCOLL_INLINE void put_signal(T *target, const T *source, u64 count, S *signal, Value<S> value, Signal how, int peer) const {
         put<Group>(target, source, count, peer);
-        if (Group::index() == 0 && !has_failed()) signal_op(signal, value, how, peer);
+        if (Group::index() == 0 && check()) signal_op(signal, value, how, peer);
     }
 
     // The signal must follow every thread's stores, so this is as complete as `put_signal`.
@@ -213,10 +241,11 @@ struct Context {
         return detail::holds(signal_fetch(element), cmp, value);
     }
 
-    // `seen` gets the value that satisfied the wait.
-    template <class T> SYMCOLL_INLINE bool wait_until(const T *element, Cmp cmp, Value<T> value, Value<T> *seen = nullptr) const {
+    // `seen` gets the value that satisfied the wait. `index` names the element if the wait times out.
+    template <class T> SYMCOLL_INLINE bool wait_until(const T *element, Cmp cmp, Value<T> value, Value<T> *seen = nullptr, u64 index = NONE) const {
         T now;
-        bool is_true = spin(MAX_RANKS, [&] { return detail::holds(now = signal_fetch(element), cmp, value); });
+        auto look = [&] { return detail::holds(now = signal_fetch(element), cmp, value); };
+        bool is_true = spin(MAX_RANKS, look, [&] { return detail::Unmet::of<T>(index, cmp, value, now); });
         if (seen) *seen = now;
         return is_true;
     }
@@ -250,7 +279,7 @@ struct Context {
 
     template <class T, class M> SYMCOLL_INLINE bool wait_until_all(Set<T, M> set, Cmp cmp, Operand<T> operand) const {
         u64 at = 0;
-        return spin(MAX_RANKS, [&] {
+        return spin_on(set, cmp, operand, [&] {
             while (at < set.count && (!includes(set, at) || matches(set, at, cmp, operand))) at++;
             return at == set.count;
         });
@@ -259,20 +288,20 @@ struct Context {
     // An empty set gives NONE at once.
     template <class T, class M> SYMCOLL_INLINE u64 wait_until_any(Set<T, M> set, Cmp cmp, Operand<T> operand) const {
         u64 found = NONE;
-        if (!is_empty(set)) spin(MAX_RANKS, [&] { return (found = test_any(set, cmp, operand)) != NONE; });
+        if (!is_empty(set)) spin_on(set, cmp, operand, [&] { return (found = test_any(set, cmp, operand)) != NONE; });
         return found;
     }
 
     // An empty set gives 0 at once.
     template <class T, class M> SYMCOLL_INLINE u64 wait_until_some(Set<T, M> set, Cmp cmp, Operand<T> operand, u64 *indices) const {
         u64 found = 0;
-        if (!is_empty(set)) spin(MAX_RANKS, [&] { return (found = test_some(set, cmp, operand, indices)) != 0; });
+        if (!is_empty(set)) spin_on(set, cmp, operand, [&] { return (found = test_some(set, cmp, operand, indices)) != 0; });
         return found;
     }
 
     // Repeats `is_ready` until it is true, the host aborts, or the timeout passes. `awaited` is the
-    // rank that it needs, or MAX_RANKS for any. `call` names the call for the host's messages.
-    template <class F> SYMCOLL_INLINE bool spin(int awaited, F is_ready, u64 call = NONE, u64 number = 0) const {
+    // rank that it needs, or MAX_RANKS for any. The rest is for the host's messages.
+    template <class F, class G> SYMCOLL_INLINE bool spin(int awaited, F is_ready, G unmet, u64 call = NONE, u64 number = 0) const {
         u64 started = 0;
         for (u32 looks = 1; !is_ready(); looks++) {
             if (looks % 512) continue;
@@ -282,21 +311,30 @@ struct Context {
             detail::Relaxed<u64>(status->call[1]).store(number);
             detail::Relaxed<u64>(status->stalled[awaited]).store(1);
             if (has_failed() || detail::Relaxed<u64>(status->aborted).load()) return fail(detail::Status::peer_failed);
-            if (now - started > timeout_ns) return fail(detail::Status::timeout, u64(awaited));
+            if (now - started > timeout_ns) return fail(detail::Status::timeout, u64(awaited), unmet());
         }
         return true;
     }
 
-    // Reports this rank's first problem to the host, and returns false.
-    SYMCOLL_INLINE bool fail(detail::Status::Problem problem, u64 awaited = 0) const {
+    // Reports this rank's first problem to the host, and then traps or returns false.
+    SYMCOLL_INLINE bool fail(detail::Status::Problem problem, u64 awaited = 0, detail::Unmet unmet = {}) const {
         if (detail::Relaxed<u64>(heap->has_failed).exchange(1) == 0) {
             status->details[0] = awaited;
+            *(detail::Unmet *)&status->details[1] = unmet;
             atomic_ref<u64, Order::release>(status->problem).store(problem);
         }
+        if (traps) detail::trap(status);
         return false;
     }
 
   private:
+    template <class T, class M, class F> SYMCOLL_INLINE bool spin_on(Set<T, M> set, Cmp cmp, Operand<T> operand, F is_ready) const {
+        return spin(MAX_RANKS, is_ready, [&] {
+            u64 at = 0;
+            while (at + 1 < set.count && (!includes(set, at) || matches(set, at, cmp, operand))) at++;
+            return detail::Unmet::of<T>(at, cmp, operand.values ? operand.values[at] : operand.value, signal_fetch(set.elements + at));
+        });
+    }
     template <class Group, class T> static SYMCOLL_INLINE void move(T *target, const T *source, u64 count) {
         // The source may be what other threads of the group have just written.
         Group::sync();

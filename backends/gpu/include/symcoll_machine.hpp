@@ -81,6 +81,8 @@ SYMCOLL_INLINE void sync_wavefront() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+SYMCOLL_INLINE void trap() { __builtin_trap(); }
+
 // The constant-rate clock ticks at 100 MHz.
 SYMCOLL_INLINE u64 nanoseconds() { return 10 * u64(wall_clock64()); }
 
@@ -142,6 +144,8 @@ template <Scope S, class W> SYMCOLL_INLINE W compare_exchange(W *at, W expected,
 #undef SYMCOLL_SCOPED
 
 SYMCOLL_INLINE void sync_wavefront() { __syncwarp(); }
+
+SYMCOLL_INLINE void trap() { asm volatile("trap;"); }
 
 SYMCOLL_INLINE u64 nanoseconds() {
     u64 now;

@@ -17,6 +17,9 @@ constexpr u32 MAX_STEPS = 56, MAX_PLACES = 128;
 enum Field : u32 { STAGE, SIGNATURE, INPUT = SIGNATURE + 4, OUTPUT, FIELDS = 8 };
 constexpr u64 PAYLOAD = (1ull << 48) - 1;
 
+// In place of `Lane::Counts::agreed`.
+constexpr u64 LANE_FAILED = ~0ull;
+
 struct Lane {
     struct alignas(16) Counts {
         u64 calls;
@@ -86,7 +89,7 @@ SYMCOLL_INLINE bool has_come(u64 word, u64 call, u32 least) { return u16(word >>
 RARE u64 linger(const Program *program, const u64 *word, u32 peer, u64 call, u32 least) {
     u64 seen;
     auto look = [&] { return has_come(seen = atomic_ref<u64, Order::acquire>(*word).load(), call, least); };
-    program->context.spin(peer, look, program->signature[0], program->number);
+    program->context.spin(peer, look, [] { return detail::Unmet{}; }, program->signature[0], program->number);
     return seen;
 }
 
@@ -107,6 +110,12 @@ RARE void report(const Program *program, const u64 (*entries)[FIELDS], u32 peer,
     }
     status.details[0] = peer, status.call[0] = status.details[1], status.call[1] = program->number;
     atomic_ref<u64, Order::release>(status.problem).store(detail::Status::mismatch);
+}
+
+// A call that has failed leaves its lanes out of step, so every later one must fail too.
+RARE void fail_call(const Program *program, Lane *lane) {
+    lane->counts.agreed = LANE_FAILED;
+    program->context.fail(detail::Status::peer_failed);
 }
 
 class Player {
@@ -186,7 +195,7 @@ class Player {
 
         bool is_direct = program.staged_start > 0;
         u64 slice = blockIdx.x;
-        if (!begin()) return false;
+        if (agreed == LANE_FAILED || !begin()) return false;
         resolve(place, amount, limit, slice * program.staged_slice);
 #pragma unroll 1
         for (u32 next = 0;;) {
@@ -228,6 +237,9 @@ class Player {
     // The caller may now overwrite what it offered, so a peer that is still reading it must not succeed.
     SYMCOLL_INLINE void give_up() const {
         if (is_posted && has_peer && field == STAGE) post(FAILED);
+        // The thread that found the problem has reported it by the time that all are here.
+        __syncthreads();
+        if (threadIdx.x == 0) fail_call(&program, &own);
     }
 };
 

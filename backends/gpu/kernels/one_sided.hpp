@@ -76,7 +76,7 @@ template <Order O> SYMCOLL_INLINE void apply(const Context &context, const Atomi
 }
 
 extern "C" __global__ void atomic(Context context, Atomic call) {
-    if (!context.has_failed()) apply<Order::seq_cst>(context, call);
+    if (context.check()) apply<Order::seq_cst>(context, call);
 }
 
 struct Transfer {
@@ -93,7 +93,7 @@ extern "C" __global__ void transfer(Context context, Transfer call) {
     if (!target || !source) return;
     detail::copy(target, source, count * call.size, u64(blockIdx.x) * blockDim.x + threadIdx.x, u64(gridDim.x) * blockDim.x);
     __syncthreads();
-    if (call.signal.update != Update::none && threadIdx.x == 0 && !context.has_failed()) apply<Order::release>(context, call.signal);
+    if (call.signal.update != Update::none && threadIdx.x == 0 && context.check()) apply<Order::release>(context, call.signal);
 }
 
 enum class Quantifier : u64 { one, all, any, some };
@@ -115,7 +115,8 @@ extern "C" __global__ void query(Context context, Query call) {
         using T = decltype(zero);
         const Cmp cmp = Cmp(call.cmp);
         if (call.quantifier == Quantifier::one) {
-            if (T *element = (T *)call.elements.locate(context, 1, sizeof(T))) context.wait_until(element, cmp, call.operand.as<T>(), (T *)call.result);
+            if (T *element = (T *)call.elements.locate(context, 1, sizeof(T)))
+                context.wait_until(element, cmp, call.operand.as<T>(), (T *)call.result, element - (T *)call.elements.start);
             return;
         }
         const Set<T, u8> set{(const T *)call.elements.start, call.elements.count, call.status};

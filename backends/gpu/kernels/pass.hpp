@@ -76,7 +76,7 @@ template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, cons
             if (!pass.is_prefix && taken < pass.sources) continue;
 
             Group result = {};
-            if (how.op == Op::avg) each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(A(total[lane] / A(taken))); });
+            if (is_float<A> && how.op == Op::avg) each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(A(total[lane] / A(taken))); });
             else each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(total[lane]); });
 #pragma unroll 1
             for (u32 index = pass.is_prefix ? taken - 1 : 0; index < (pass.is_prefix ? taken : pass.targets); index++)
@@ -85,8 +85,33 @@ template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, cons
     }
 }
 
+// The exact mean of integers, truncated. The high and the low 32 bits are summed apart, so neither
+// sum overflows. It is a function of its own, to keep its registers out of the other operators' way.
+template <class T> static __device__ __attribute__((noinline)) void average(Pass pass, char *const *places, u64 bytes, u32 thread) {
+    using Long = long long;
+#pragma unroll 1
+    for (u64 at = thread * sizeof(T); at < bytes; at += THREADS * sizeof(T)) {
+        Long high = 0, low = 0;
+#pragma unroll 1
+        for (u32 taken = 1; taken <= pass.sources; taken++) {
+            const T input = *(const T *)(places[taken - 1] + at);
+            high += T(-1) < T(0) ? Long(input) >> 32 : Long(u64(input) >> 32), low += u32(input);
+            if (!pass.is_prefix && taken < pass.sources) continue;
+            // Long division of the sum's magnitude, with digits of 32 bits.
+            const Long sign = high + (low >> 32) < 0 ? -1 : 1;
+            const u64 upper = sign * high + (sign * low >> 32), lower = u32(sign * low);
+            const T mean = T(u64(sign) * ((upper / taken << 32) + (upper % taken << 32 | lower) / taken));
+#pragma unroll 1
+            for (u32 index = pass.is_prefix ? taken - 1 : 0; index < (pass.is_prefix ? taken : pass.targets); index++)
+                *(T *)(places[pass.sources + index] + at) = mean;
+        }
+    }
+}
+
 // The part of a pass over `bytes` that falls to `thread` of THREADS.
 template <class Format> SYMCOLL_INLINE void run(const Pass &pass, const Operator &how, char *const *places, u64 bytes, u32 thread) {
+    if constexpr (!is_float<typename Format::Wide>)
+        if (how.op == Op::avg && !pass.is_copy) return average<typename Format::Stored>(pass, places, bytes, thread);
     const u64 vectors = pass.alignment % 16 ? 0 : bytes / 16 * 16, words = pass.alignment % 4 ? 0 : bytes / 4 * 4;
     if (vectors == bytes && 8 * thread >= bytes) return;
     if (pass.is_copy) {

@@ -2,7 +2,7 @@
 
 use symcoll_core::Result;
 use symcoll_device::loader::{Handle, handle};
-use symcoll_device::{Allocation, Device, Export, Graph, Replay, Stream, Ticket, call};
+use symcoll_device::{Allocation, Device, Export, Replay, Stream, Ticket, call};
 
 use crate::Gpu;
 use crate::compiler::digest;
@@ -161,7 +161,7 @@ impl Device for Gpu {
         &'static self,
         stream: &Stream,
         enqueue: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Graph> {
+    ) -> Result<Replay> {
         let stream = handle(stream.raw());
         // SAFETY: the streams are live, and each call fills at most one handle.
         unsafe {
@@ -180,7 +180,7 @@ impl Device for Gpu {
             self.enter(|driver| {
                 call!(driver, driver.common.upload_graph, instance.handle(), stream)
             })?;
-            let replay: Replay = Box::new(move |stream| {
+            Ok(Box::new(move |stream| {
                 self.enter(|driver| {
                     call!(
                         driver,
@@ -189,8 +189,7 @@ impl Device for Gpu {
                         handle(stream.raw())
                     )
                 })
-            });
-            Ok(replay.into())
+            }))
         }
     }
 }

@@ -26,11 +26,13 @@ pub struct Context {
     pub timeout_ns: u64,
     pub status: u64,
     pub heap: u64,
+    pub traps: u64,
 }
 
 #[repr(C)]
 pub struct Status {
     pub aborted: AtomicU64,
+    pub trap: AtomicU64,
     pub stalled: [AtomicU64; MAX_RANKS + 1],
     pub call: [AtomicU64; 2],
     pub problem: AtomicU64,
@@ -41,6 +43,9 @@ impl Status {
     pub const TIMEOUT: u64 = 1;
     pub const MISMATCH: u64 = 2;
     pub const OUT_OF_BOUNDS: u64 = 3;
+    /// Values of `trap`.
+    pub const TRAP_PENDING: u64 = 1;
+    pub const TRAP_LOGGED: u64 = 2;
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -77,7 +82,6 @@ pub struct Program {
     pub signature: [u64; 4],
     /// This rank's input and output, as each rank has them mapped. Zero means no offer.
     pub offers: [[u64; MAX_RANKS]; 2],
-    pub padding: u64,
     pub steps: [Step; 56],
     /// For each pass, the bytes from its start to the end of its block.
     pub limits: [u64; 56],

@@ -98,6 +98,13 @@ static inline void shmem_ctx_session_start(shmem_ctx_t ctx, long options, const 
 #define SYMCOLL_SIZED(P, C, S, T, N) \
     SYMCOLL_CONTIGUOUS(P, C, S, T, N) SYMCOLL_STRIDED(P, C, S, T, N, put) SYMCOLL_STRIDED(P, C, S, T, N, get)
 
+static inline symcoll_shmem_type symcoll_shmem_type_of(size_t size, int code) {
+    symcoll_shmem_type type = {size, code};
+    return type;
+}
+#define SYMCOLL_ELEMENT(T, kind) symcoll_shmem_type_of(sizeof(T), SYMCOLL##kind##_CODE(T))
+
+/* `N` is the symcoll_shmem_type. */
 #define SYMCOLL_COPIES(P, S, T, N) \
     static inline int P##_broadcast##S(shmem_team_t team, T *dest, const T *source, size_t nelems, int PE_root) { \
         return symcoll_shmem_broadcast(team, dest, source, nelems, N, PE_root, __func__); \
@@ -117,7 +124,7 @@ static inline void shmem_ctx_session_start(shmem_ctx_t ctx, long options, const 
 
 #define SYMCOLL_MOVES(P, C, T) \
     SYMCOLL_SIZED(P, C, , T, sizeof(T)) \
-    SYMCOLL_COPIES(P, , T, sizeof(T)) \
+    SYMCOLL_COPIES(P, , T, SYMCOLL_ELEMENT(T, _REAL)) \
     SYMCOLL_BOTH(void, P, C, _p, (T *dest, T value, int pe), symcoll_shmem_put(ctx, dest, &value, 1, sizeof(T), pe, __func__)) \
     SYMCOLL_BOTH(T, P, C, _g, (const T *source, int pe), T found; symcoll_shmem_get(ctx, &found, source, 1, sizeof(T), pe, __func__); return found)
 
@@ -178,15 +185,17 @@ static const uint64_t symcoll_one_64 = 1;
         symcoll_shmem_wait_until(ivar, SYMCOLL_TYPE_OF(T), cmp, &cmp_value, __func__); \
     }
 
-/* `how` is BY_LIBRARY, BY_PARTS for the two halves of a complex number, or BY_COMPILER. */
+/* `how` is BY_LIBRARY, BY_PARTS for the two halves of a complex number, BY_COMPILER or BY_COMPLEX_COMPILER. */
 #define SYMCOLL_REDUCTION(P, T, how, name, op, extent) \
     static inline int P##name(shmem_team_t team, T *dest, const T *source, size_t nelems) { SYMCOLL_##how(T, op, SYMCOLL_SHMEM##extent); }
 #define SYMCOLL_BY_LIBRARY(T, op, extent) \
-    return symcoll_shmem_reduce(team, dest, source, nelems, SYMCOLL_TYPE_OF(T), SYMCOLL##op, extent, __func__)
+    return symcoll_shmem_reduce(team, dest, source, nelems, SYMCOLL_ELEMENT(T, _REAL), SYMCOLL##op, extent, __func__)
 #define SYMCOLL_BY_PARTS(T, op, extent) \
-    return symcoll_shmem_reduce(team, dest, source, 2 * nelems, sizeof(T) == 8 ? SYMCOLL_F32 : SYMCOLL_F64, SYMCOLL##op, extent, __func__)
+    return symcoll_shmem_reduce(team, dest, source, nelems, SYMCOLL_ELEMENT(T, _COMPLEX), SYMCOLL##op, extent, __func__)
 #define SYMCOLL_BY_COMPILER(T, op, extent) \
-    return symcoll_shmem_fold(team, dest, source, nelems, sizeof(T), symcoll_combine##op, extent, __func__)
+    return symcoll_shmem_fold(team, dest, source, nelems, SYMCOLL_ELEMENT(T, _REAL), SYMCOLL##op, symcoll_combine##op, extent, __func__)
+#define SYMCOLL_BY_COMPLEX_COMPILER(T, op, extent) \
+    return symcoll_shmem_fold(team, dest, source, nelems, SYMCOLL_ELEMENT(T, _COMPLEX), SYMCOLL##op, symcoll_combine_COMPLEX##op, extent, __func__)
 
 #define SYMCOLL_COMBINE(name, T, expression) \
     static inline void symcoll_combine##name(void *totals, const void *inputs, size_t count) { \
@@ -215,7 +224,7 @@ SYMCOLL_COMBINE(_complexd, symcoll_complexd, a * b)
 #define SYMCOLL_NATIVE_REDUCTIONS(P, C, T) SYMCOLL_ORDERED(P, T, BY_LIBRARY)
 #define SYMCOLL_LONG_REDUCTIONS(P, C, T) SYMCOLL_ORDERED(P, T, BY_COMPILER)
 #define SYMCOLL_COMPLEX_REDUCTIONS(P, C, T) \
-    SYMCOLL_SUMS(P, T, BY_PARTS) SYMCOLL_REDUCTION(P, T, BY_COMPILER, _prod_reduce, _COMPLEX_PROD, _EVERY)
+    SYMCOLL_SUMS(P, T, BY_PARTS) SYMCOLL_REDUCTION(P, T, BY_COMPLEX_COMPILER, _prod_reduce, _PROD, _EVERY)
 #define SYMCOLL_BIT_REDUCTIONS(P, C, T) \
     SYMCOLL_REDUCTION(P, T, BY_LIBRARY, _and_reduce, _AND, _EVERY) \
     SYMCOLL_REDUCTION(P, T, BY_LIBRARY, _or_reduce, _OR, _EVERY) \
@@ -240,7 +249,7 @@ SYMCOLL_COMBINE(_complexd, symcoll_complexd, a * b)
 #define SYMCOLL_NAMED(family, name, T) family(shmem##name, shmem_ctx##name, T)
 SYMCOLL_FAMILIES(SYMCOLL_NAMED, )
 SYMCOLL_CONTIGUOUS(shmem, shmem_ctx, mem, void, 1)
-SYMCOLL_COPIES(shmem, mem, void, 1)
+SYMCOLL_COPIES(shmem, mem, void, SYMCOLL_ELEMENT(unsigned char, _REAL))
 SYMCOLL_SIZED(shmem, shmem_ctx, 8, void, 1)
 SYMCOLL_SIZED(shmem, shmem_ctx, 16, void, 2)
 SYMCOLL_SIZED(shmem, shmem_ctx, 32, void, 4)

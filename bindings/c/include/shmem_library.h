@@ -18,6 +18,13 @@ typedef struct symcoll_shmem_team symcoll_shmem_team;
 
 typedef symcoll_shmem_team *shmem_team_t;
 
+// What the header knows of a C type.
+typedef struct {
+  size_t size;
+  // Its `symcoll_type`, or that of its parts plus `SYMCOLL_IS_COMPLEX`, or `SYMCOLL_IS_LONG_DOUBLE`.
+  int code;
+} symcoll_shmem_type;
+
 // A routine's name, as a string that lives as long as the program.
 typedef const char *symcoll_routine;
 
@@ -47,7 +54,7 @@ int symcoll_shmem_broadcast(shmem_team_t team,
                             void *dest,
                             const void *source,
                             size_t count,
-                            size_t size,
+                            symcoll_shmem_type element,
                             int root,
                             symcoll_routine routine);
 
@@ -56,7 +63,7 @@ int symcoll_shmem_collect(shmem_team_t team,
                           void *dest,
                           const void *source,
                           size_t count,
-                          size_t size,
+                          symcoll_shmem_type element,
                           int is_fixed,
                           symcoll_routine routine);
 
@@ -66,14 +73,14 @@ int symcoll_shmem_alltoall(shmem_team_t team,
                            ptrdiff_t dst,
                            ptrdiff_t sst,
                            size_t count,
-                           size_t size,
+                           symcoll_shmem_type element,
                            symcoll_routine routine);
 
 int symcoll_shmem_reduce(shmem_team_t team,
                          void *dest,
                          const void *source,
                          size_t count,
-                         symcoll_type_t dtype,
+                         symcoll_shmem_type element,
                          symcoll_op_t op,
                          symcoll_shmem_extent extent,
                          symcoll_routine routine);
@@ -83,7 +90,8 @@ int symcoll_shmem_fold(shmem_team_t team,
                        void *dest,
                        const void *source,
                        size_t count,
-                       size_t size,
+                       symcoll_shmem_type element,
+                       symcoll_op_t op,
                        symcoll_shmem_combine combine,
                        symcoll_shmem_extent extent,
                        symcoll_routine routine);

@@ -98,8 +98,8 @@ typedef enum {
 
 // One rank's handle on a set of ranks, which work either in host memory or on devices.
 //
-// Every member makes the same collective calls in the same order, from one thread at a time. Any
-// thread may make the other calls at any time.
+// Every member makes the same collective calls in the same order, from one thread at a time: two at
+// once fail the team. Any thread may make the other calls at any time.
 typedef struct symcoll_team symcoll_team;
 
 // A `symcoll_op`, or what `symcoll_scaled_sum` returns.

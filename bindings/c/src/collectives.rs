@@ -2,13 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use symcoll::{Buffers, Collective, DType, Error, Result};
+use symcoll::{Buffers, Collective, DType, ElementType, Error, Result};
 
 use crate::device::on_device;
 use crate::enums::{self, symcoll_op_t, symcoll_type_t};
 use crate::memory::{bytes_in, slice, slice_mut};
 use crate::status::{guard, symcoll_status};
-use crate::team::{Side, refuse, symcoll_team};
+use crate::team::{Side, begin_call, refuse, symcoll_team};
 
 /// A collective's arguments, as C gives them.
 pub struct Arguments {
@@ -16,11 +16,21 @@ pub struct Arguments {
     pub output: *mut c_void,
     /// Elements in each rank's block, unless the collective has counts of its own.
     pub count: usize,
-    pub dtype: symcoll_type_t,
+    /// The type, or why there is none.
+    pub element: Result<ElementType>,
 }
 
 /// The caller vouches for each pointer.
 impl Arguments {
+    #[inline(always)]
+    pub fn new(
+        input: *const c_void,
+        output: *mut c_void,
+        count: usize,
+        dtype: symcoll_type_t,
+    ) -> Self {
+        Self { input, output, count, element: enums::dtype(dtype).map(Into::into) }
+    }
     /// Makes the call that `collective` describes, given the team's size.
     #[inline(always)]
     pub unsafe fn run<'a>(
@@ -33,14 +43,14 @@ impl Arguments {
             Side::Device(team, _) => (team.rank(), team.size()),
         };
         let checked = collective(size).and_then(|collective| {
-            let dtype = enums::dtype(self.dtype)?;
-            Ok((collective, dtype, self.buffers(collective, dtype, rank, size)?))
+            let element = self.element.clone()?;
+            Ok((collective, element, self.buffers(collective, element.dtype, rank, size)?))
         });
         // SAFETY: the caller vouches for the buffers, which are apart if there are two.
         unsafe {
             match side {
                 Side::Host(team) => {
-                    let (collective, dtype, ((first, bytes), output)) =
+                    let (collective, element, ((first, bytes), output)) =
                         checked.map_err(|error| team.refuse(error))?;
                     let buffers = match output {
                         Some((output, length)) => Buffers::Apart(
@@ -49,17 +59,18 @@ impl Arguments {
                         ),
                         None => Buffers::InPlace(slice_mut("buffer", first, bytes)?),
                     };
-                    team.collective(collective, dtype, buffers)
+                    team.collective(collective, element, buffers)
                 }
                 Side::Device(team, stream) => {
-                    let typed = checked.and_then(|(collective, dtype, (first, output))| {
-                        let typed = |(start, bytes): Span| {
-                            on_device("buffer", start.cast(), dtype, bytes / dtype.size())
-                        };
-                        Ok((collective, typed(first)?, output.map(typed).transpose()?))
-                    });
-                    let (collective, first, output) =
-                        typed.map_err(|error| team.refuse(error, &stream))?;
+                    let typed = checked.and_then(
+                        |(collective, ElementType { dtype, .. }, (first, output))| {
+                            let typed = |(start, bytes): Span| {
+                                on_device("buffer", start.cast(), dtype, bytes / dtype.size())
+                            };
+                            Ok((collective, typed(first)?, output.map(typed).transpose()?))
+                        },
+                    );
+                    let (collective, first, output) = typed.map_err(|error| team.refuse(error))?;
                     team.collective(collective, first, output, &stream)
                 }
             }
@@ -75,6 +86,7 @@ impl Arguments {
     ) -> symcoll_status {
         // SAFETY: the caller vouches for them all.
         guard(|| unsafe {
+            let _call = begin_call(team)?;
             self.run(Side::of(team, stream).map_err(|error| refuse(team, error))?, collective)
         })
     }
@@ -119,10 +131,13 @@ pub unsafe extern "C" fn symcoll_barrier(
     team: Option<&symcoll_team>,
     stream: *mut c_void,
 ) -> symcoll_status {
-    // SAFETY: the caller vouches for the stream.
-    guard(|| match unsafe { Side::of(team, stream) }.map_err(|error| refuse(team, error))? {
-        Side::Host(team) => team.barrier(),
-        Side::Device(team, stream) => team.barrier(&stream),
+    guard(|| {
+        let _call = begin_call(team)?;
+        // SAFETY: the caller vouches for the stream.
+        match unsafe { Side::of(team, stream) }.map_err(|error| refuse(team, error))? {
+            Side::Host(team) => team.barrier(),
+            Side::Device(team, stream) => team.barrier(&stream),
+        }
     })
 }
 
@@ -137,7 +152,7 @@ pub unsafe extern "C" fn symcoll_allreduce(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe { arguments.call(team, stream, |_| Ok(Collective::Allreduce(enums::op(op)?))) }
 }
@@ -154,7 +169,7 @@ pub unsafe extern "C" fn symcoll_reduce(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         arguments.call(team, stream, |_| {
@@ -174,7 +189,7 @@ pub unsafe extern "C" fn symcoll_scan(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe { arguments.call(team, stream, |_| Ok(Collective::Scan(enums::op(op)?))) }
 }
@@ -190,7 +205,7 @@ pub unsafe extern "C" fn symcoll_reduce_scatter(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe { arguments.call(team, stream, |_| Ok(Collective::ReduceScatter(enums::op(op)?))) }
 }
@@ -206,7 +221,7 @@ pub unsafe extern "C" fn symcoll_reduce_scatterv(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count: 0, dtype };
+    let arguments = Arguments::new(input, output, 0, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         arguments.call(team, stream, |size| {
@@ -226,7 +241,7 @@ pub unsafe extern "C" fn symcoll_broadcast(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         arguments.call(team, stream, |_| Ok(Collective::Broadcast { root: enums::rank(root)? }))
@@ -243,7 +258,7 @@ pub unsafe extern "C" fn symcoll_allgather(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe { arguments.call(team, stream, |_| Ok(Collective::Allgather)) }
 }
@@ -258,7 +273,7 @@ pub unsafe extern "C" fn symcoll_allgatherv(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count: 0, dtype };
+    let arguments = Arguments::new(input, output, 0, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         arguments
@@ -277,7 +292,7 @@ pub unsafe extern "C" fn symcoll_gather(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe { arguments.call(team, stream, |_| Ok(Collective::Gather { root: enums::rank(root)? })) }
 }
@@ -293,7 +308,7 @@ pub unsafe extern "C" fn symcoll_scatter(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         arguments.call(team, stream, |_| Ok(Collective::Scatter { root: enums::rank(root)? }))
@@ -310,7 +325,7 @@ pub unsafe extern "C" fn symcoll_alltoall(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count, dtype };
+    let arguments = Arguments::new(input, output, count, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe { arguments.call(team, stream, |_| Ok(Collective::Alltoall)) }
 }
@@ -326,7 +341,7 @@ pub unsafe extern "C" fn symcoll_alltoallv(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments { input, output, count: 0, dtype };
+    let arguments = Arguments::new(input, output, 0, dtype);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         arguments.call(team, stream, |size| {

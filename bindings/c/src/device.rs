@@ -12,7 +12,7 @@ use symcoll::{DType, Error, Result};
 use crate::enums;
 use crate::memory::{bytes_in, slice_mut};
 use crate::status::{guard, required, symcoll_status};
-use crate::team::{Side, collective_into, host, string, symcoll_team};
+use crate::team::{Side, collective_into, host_or_refuse, string, symcoll_team};
 
 pub struct Devices {
     pub team: DeviceTeam,
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn symcoll_with_devices(
 ) -> symcoll_status {
     collective_into(team, devices, || {
         // SAFETY: the caller vouches for the string.
-        let (team, name) = (host(team)?, unsafe { string(backend) });
+        let (team, name) = (host_or_refuse(team)?, unsafe { string(backend) });
         let choice = required("backend", name)
             .and_then(|name| Ok((name.parse()?, enums::choose("device", ordinal, Some)?)));
         let (backend, ordinal) = choice.map_err(|error| team.refuse(error))?;
@@ -88,7 +88,9 @@ pub unsafe extern "C" fn symcoll_kernel_context(
     guard(|| {
         let own = match required("team", team)? {
             symcoll_team::Devices(devices) => {
-                Some(devices.team.context()).filter(|context| context.size > 0)
+                // SAFETY: zero is the default stream. It stands for whichever the program launches on.
+                Some(devices.team.context_on(&unsafe { devices.team.borrow_stream(0) }))
+                    .filter(|context| context.size > 0)
             }
             symcoll_team::Host(_) => None,
         };

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
-use symcoll::{Error, Identity, JobId, Result, Settings, Team};
+use symcoll::{Error, ExclusiveCall, Identity, JobId, Result, Settings, Team};
 
 use crate::device::Devices;
 use crate::status::{guard, guard_into, required, symcoll_status};
@@ -11,8 +11,8 @@ use crate::{enums, registry};
 
 /// One rank's handle on a set of ranks, which work either in host memory or on devices.
 ///
-/// Every member makes the same collective calls in the same order, from one thread at a time. Any
-/// thread may make the other calls at any time.
+/// Every member makes the same collective calls in the same order, from one thread at a time: two at
+/// once fail the team. Any thread may make the other calls at any time.
 pub enum symcoll_team {
     Host(Team),
     Devices(Box<Devices>),
@@ -50,14 +50,22 @@ impl<'a> Side<'a> {
     }
 }
 
+/// Claims a host team for one collective call. A team of devices checks that itself.
+#[inline(always)]
+pub fn begin_call(team: Option<&symcoll_team>) -> Result<Option<ExclusiveCall<'_>>> {
+    match team {
+        Some(symcoll_team::Host(team)) => team.begin_exclusive_call().map(Some),
+        _ => Ok(None),
+    }
+}
+
 /// Gives a collective that is turned down its place in the order, as [`Team::refuse`] does.
 #[cold]
 pub fn refuse(team: Option<&symcoll_team>, error: Error) -> Error {
-    // SAFETY: null is the default stream.
-    match unsafe { Side::of(team, std::ptr::null_mut()) } {
-        Ok(Side::Host(team)) => team.refuse(error),
-        Ok(Side::Device(team, stream)) => team.refuse(error, &stream),
-        Err(_) => error,
+    match team {
+        Some(symcoll_team::Host(team)) => team.refuse(error),
+        Some(symcoll_team::Devices(devices)) => devices.team.refuse(error),
+        None => error,
     }
 }
 
@@ -67,10 +75,18 @@ pub fn collective_into<T>(
     result: Option<&mut MaybeUninit<T>>,
     call: impl FnOnce() -> Result<T>,
 ) -> symcoll_status {
-    match required("pointer for the result", result) {
-        Ok(result) => guard_into(Some(result), call),
-        Err(error) => guard(|| Err(refuse(team, error))),
-    }
+    guard(|| {
+        let _call = begin_call(team)?;
+        required("pointer for the result", result)
+            .map_err(|error| refuse(team, error))?
+            .write(call()?);
+        Ok(())
+    })
+}
+
+/// [`host`] in a collective call.
+pub fn host_or_refuse(team: Option<&symcoll_team>) -> Result<&Team> {
+    host(team).map_err(|error| refuse(team, error))
 }
 
 pub fn host(team: Option<&symcoll_team>) -> Result<&Team> {
@@ -173,7 +189,9 @@ pub extern "C" fn symcoll_split(
     key: c_int,
     part: Option<&mut MaybeUninit<Box<symcoll_team>>>,
 ) -> symcoll_status {
-    collective_into(team, part, || host(team)?.split(colour as usize, key.into()).map(handle))
+    collective_into(team, part, || {
+        host_or_refuse(team)?.split(colour as usize, key.into()).map(handle)
+    })
 }
 
 /// After a failure, forms a working team of the members of a host team that call this.

@@ -1,5 +1,6 @@
 /* The ways in which an OpenSHMEM job of three PEs ends early. */
 #include <math.h>
+#include <pthread.h>
 #include <shmemx.h>
 #include <signal.h>
 #include <stdio.h>
@@ -16,6 +17,11 @@ static void tidy_up(void) {
     shmem_free(block);
     shmem_finalize();
     printf("tidied\n");
+}
+
+static void *synchronise(void *unused) {
+    shmem_barrier_all();
+    return unused;
 }
 
 int main(int count, char **words) {
@@ -38,6 +44,17 @@ int main(int count, char **words) {
         shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, 3, NULL, 0, &team);
         shmem_team_destroy(team);
         shmem_team_sync(team);
+    }
+    while (how == 'i') {
+        static float number;
+        if (me == 0) shmem_float_broadcast(SHMEM_TEAM_WORLD, &number, &number, 1, 0);
+        else shmem_int_broadcast(SHMEM_TEAM_WORLD, &variable, &variable, 1, 0);
+    }
+    if (how == 'a') shmem_align(me == 0 ? 3 : 8, 8), shmem_align(8, 8);
+    if (how == 'c' && me == 0) {
+        pthread_t thread;
+        pthread_create(&thread, NULL, synchronise, NULL);
+        synchronise(NULL);
     }
     if (how == 'd' && me == 0) _exit(0);
     while (how == 'm') shmem_int_sum_reduce(SHMEM_TEAM_WORLD, &variable, &variable, me == 0);

@@ -2,8 +2,8 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use symcoll::{Buffers, Collective, DType, Op, Team};
-use symcoll_core::{CallKind, OpKind};
+use symcoll::{Buffers, Collective, DType, ElementType, Op, Team};
+use symcoll_core::{CallKind, OpKind, copied};
 
 use crate::device::{Devices, Site};
 use crate::errors::invalid;
@@ -18,11 +18,15 @@ pub struct Arguments<'a, 'py> {
     pub op: Option<Bound<'py, PyAny>>,
     pub root: Option<Bound<'py, PyAny>>,
     pub counts: Option<Bound<'py, PyAny>>,
+    /// What the caller had, if it converted its arrays or its operator. Ranks must agree on it.
+    pub converted_from: Option<&'a str>,
+    /// Whether the arrays are in use after this returns.
+    pub is_background: bool,
 }
 
 pub struct Call {
     kind: CallKind,
-    dtype: DType,
+    element: ElementType,
     op: Op,
     root: usize,
     counts: Vec<Vec<usize>>,
@@ -41,20 +45,22 @@ impl Call {
             CallKind::Reduce | CallKind::Gather => rank != root,
             _ => false,
         };
+        let view = |array| match View::anywhere(array)? {
+            view if arguments.is_background && view.site.is_none() => view.pinned(array),
+            view => Ok(view),
+        };
         let (input, output) = match (&arguments.input, &arguments.output) {
-            (Some(input), Some(output)) => {
-                (Some(View::anywhere(input)?), Some(View::anywhere(output)?.writable()?))
-            }
-            (Some(both), None) if is_only_read => (None, Some(View::anywhere(both)?)),
-            (Some(both), None) | (None, Some(both)) => {
-                (None, Some(View::anywhere(both)?.writable()?))
-            }
+            (Some(input), Some(output)) => (Some(view(input)?), Some(view(output)?.writable()?)),
+            (Some(both), None) if is_only_read => (None, Some(view(both)?)),
+            (Some(both), None) | (None, Some(both)) => (None, Some(view(both)?.writable()?)),
             (None, None) => (None, None),
         };
         input.iter().zip(&output).try_for_each(|(input, output)| input.check_same_kind(output))?;
         let element = output
             .as_ref()
-            .map_or(Kind { dtype: DType::U8, lanes: 1, class: Class::Number }, |view| view.kind);
+            .map_or(Kind { element: DType::U8.into(), lanes: 1, class: Class::Number }, |view| {
+                view.kind
+            });
 
         let mut counts: Vec<Vec<usize>> =
             arguments.counts.as_ref().map_or(Ok(Vec::new()), |lists| lists.extract())?;
@@ -63,7 +69,9 @@ impl Call {
         let bytes = |view: &Option<View>| view.as_ref().map(|view| view.bytes);
         let call = Self {
             kind,
-            dtype: element.dtype,
+            element: arguments.converted_from.map_or(element.element, |name| {
+                ElementType::named(name.as_bytes(), element.element.dtype)
+            }),
             op,
             root,
             counts,
@@ -74,11 +82,12 @@ impl Call {
     }
 
     pub fn run(&self, team: &Team) -> symcoll::Result<()> {
-        let call = |buffers: Buffers| team.collective(self.collective(), self.dtype, buffers);
+        let call = |buffers: Buffers| team.collective(self.collective(), self.element, buffers);
         match self.buffers(team.rank(), team.size()) {
             (mut both, None) => call(Buffers::InPlace(both.as_mut())),
             (input, Some(mut output)) if input.overlaps(output) => {
-                call(Buffers::Apart(&Vec::from(input.as_ref()), output.as_mut()))
+                let copy = copied(input.as_ref()).map_err(|error| team.refuse(error))?;
+                call(Buffers::Apart(&copy, output.as_mut()))
             }
             (input, Some(mut output)) => call(Buffers::Apart(input.as_ref(), output.as_mut())),
         }
@@ -86,8 +95,15 @@ impl Call {
 
     pub fn enqueue(&self, team: &Devices, site: Site) -> symcoll::Result<()> {
         let (input, output) = self.buffers(team.rank(), team.size());
-        let slice = |bytes| site.slice(bytes, self.dtype);
-        team.collective(self.collective(), slice(input), output.map(slice), &site.stream(team)?)
+        let slice = |bytes| site.slice(bytes, self.element.dtype);
+        let stream = site.stream(team).map_err(|error| team.refuse(error))?;
+        team.collective_of(
+            self.element,
+            self.collective(),
+            slice(input),
+            output.map(slice),
+            &stream,
+        )
     }
 
     fn collective(&self) -> Collective<'_> {

@@ -100,7 +100,7 @@ impl Site {
         Ok(team)
     }
 
-    pub fn stream(self, team: &Devices) -> symcoll::Result<Stream> {
+    pub fn check_device(self, team: &Devices) -> symcoll::Result<()> {
         if self.device[1] as usize != team.ordinal() {
             return Err(Error::Invalid(format!(
                 "the array is on device {}, but this team uses device {}",
@@ -108,6 +108,11 @@ impl Site {
                 team.ordinal()
             )));
         }
+        Ok(())
+    }
+
+    pub fn stream(self, team: &Devices) -> symcoll::Result<Stream> {
+        self.check_device(team)?;
         // SAFETY: it is a stream of this device, and frameworks keep theirs for good.
         let stream = unsafe { team.borrow_stream(self.stream) };
         Ok(lock(&team.used).entry(self.stream).or_insert(stream).clone())

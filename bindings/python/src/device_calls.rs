@@ -20,7 +20,7 @@ fn on_device(array: &Bound<PyAny>) -> PyResult<(DeviceSlice<'static>, Site)> {
         .site
         .filter(|_| view.kind.lanes == 1)
         .ok_or_else(|| invalid("every array must be on the device, and not complex"))?;
-    Ok((site.slice(view.bytes, view.kind.dtype), site))
+    Ok((site.slice(view.bytes, view.kind.element.dtype), site))
 }
 
 /// An int, or a tensor of one element that is read in stream order.

@@ -50,6 +50,7 @@ pub fn raise(error: Error) -> PyErr {
                 | Cause::Unreachable { rank, .. },
             ),
         ) => ("RankDiedError", vec![*rank]),
+        (_, Some(Cause::NoQuorum { unreached, .. })) => ("RankDiedError", unreached.clone()),
         (_, Some(Cause::Left { ranks })) => ("RankLeftError", ranks.clone()),
         (_, Some(Cause::Timeout { awaited, .. })) => ("TeamTimeoutError", awaited.clone()),
         (_, Some(Cause::Mismatch { ranks, .. })) => ("MismatchError", ranks.to_vec()),

@@ -1,11 +1,11 @@
 //! The element types of Python's arrays.
 
-use symcoll::DType;
+use symcoll::{DType, ElementType};
 
-/// An array's element: `lanes` of `dtype`.
+/// An array's element: `lanes` of `element`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kind {
-    pub dtype: DType,
+    pub element: ElementType,
     pub lanes: usize,
     pub class: Class,
 }
@@ -38,23 +38,36 @@ impl Kind {
             12 => (Some(F8E5M2), Class::Number),
             _ => (None, Class::Opaque),
         };
-        match dtype {
-            Some(dtype) => Self { dtype, lanes: bytes / dtype.size(), class },
-            None => Self { dtype: U8, lanes: bytes, class: Class::Opaque },
-        }
+        let Some(dtype) = dtype else { return Self::opaque(&[code], bytes) };
+        let element = match class {
+            Class::Bool => ElementType::BOOL,
+            Class::Complex => ElementType::complex(dtype),
+            _ => dtype.into(),
+        };
+        Self { element, lanes: bytes / dtype.size(), class }
+    }
+
+    /// An element of `bytes` that is known only by its `description`.
+    pub fn opaque(description: &[u8], bytes: usize) -> Self {
+        let name = [description, &bytes.to_le_bytes()].concat();
+        Self { element: ElementType::named(&name, DType::U8), lanes: bytes, class: Class::Opaque }
+    }
+
+    /// The element with a DLPack type code and a size in bits.
+    pub fn of_dlpack((code, bits): (u8, u8)) -> Self {
+        Self::new(code, usize::from(bits / 8))
     }
 
     pub fn size(self) -> usize {
-        self.dtype.size() * self.lanes
+        self.element.dtype.size() * self.lanes
     }
 }
 
 impl std::fmt::Display for Kind {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self.class {
-            Class::Number => write!(f, "{}", self.dtype),
-            Class::Bool => write!(f, "bool"),
-            Class::Complex => write!(f, "complex {}", self.dtype),
+            Class::Number | Class::Bool => write!(f, "{}", self.element),
+            Class::Complex => write!(f, "complex {}", self.element.dtype),
             Class::Opaque => write!(f, "{}-byte items", self.lanes),
         }
     }

@@ -10,7 +10,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use symcoll::device::Quantifier;
 use symcoll::{Cmp, Context, Element, Operand, Scalar, Signal, Update, Window};
-use symcoll_core::with_type;
+use symcoll_core::{copied, with_type, zeroed};
 
 use crate::allocation::Allocation;
 use crate::device_calls::Symmetric;
@@ -83,22 +83,31 @@ pub fn transfer(
     let at = Located::new(remote_name, theirs, remote.1, count)?;
     let (context, window, offset) = (at.context(team), &at.allocation.window, at.offset);
     let (addresses, start) =
-        (bytes.addresses(), window.peer_ptr(rank).map(|start| start.addr() + offset));
-    let is_near = start.is_ok();
-    let overlaps =
-        start.is_ok_and(|start| start < addresses.end && addresses.start < start + addresses.len());
-    let mut copy = move || match (is_put, overlaps) {
+        (bytes.addresses(), window.peer_address(rank).map(|start| start + offset));
+    let is_near = start.is_some();
+    let overlaps = start
+        .is_some_and(|start| start < addresses.end && addresses.start < start + addresses.len());
+    let copy = move || match (is_put, overlaps) {
         (true, false) => context.put(window, offset, bytes.as_ref(), rank),
         (false, false) => context.get(bytes.as_mut(), window, offset, rank),
-        (true, true) => context.put(window, offset, &Vec::from(bytes.as_ref()), rank),
+        (true, true) => context.put(window, offset, &copied(bytes.as_ref())?, rank),
         (false, true) => {
             let got =
-                context.start_get(vec![0; bytes.addresses().len()], window, offset, rank).wait();
+                context.start_get(zeroed(bytes.addresses().len())?, window, offset, rank).wait();
             got.map(|got| bytes.as_mut().copy_from_slice(&got))
         }
     };
     // A rank on another host may keep it waiting.
-    if addresses.len() < LONG && is_near { copy().map_err(raise) } else { waiting(py, copy) }
+    maybe_waiting(py, addresses.len() >= LONG || !is_near, copy)
+}
+
+/// Releasing the GIL costs more than a short call on this host does.
+fn maybe_waiting<T: Send>(
+    py: Python,
+    may_wait: bool,
+    call: impl FnOnce() -> symcoll::Result<T> + Send,
+) -> PyResult<T> {
+    if may_wait { waiting(py, call) } else { call().map_err(raise) }
 }
 
 /// Sets or adds to a signal. With no `rank`, it only checks its arguments.
@@ -112,26 +121,19 @@ pub fn signal(
     rank: Option<usize>,
 ) -> PyResult<()> {
     let at = Located::new("signal", numbers(signals)?, index, 1)?;
-    with_type!(at.view.kind.dtype, T in signals => {
+    with_type!(at.view.kind.element.dtype, T in signals => {
         let ((window, index), value) = (at.typed::<T>(), value.extract()?);
         let signal = if adds { Signal::Add(value) } else { Signal::Set(value) };
-        rank.map_or(Ok(()), |rank| at.context(team).signal_op(window.at(index), signal, rank).map_err(raise))
+        let (context, Some(rank)) = (at.context(team), rank) else { return Ok(()) };
+        maybe_waiting(signals.py(), window.peer_address(rank).is_none(), || context.signal_op(window.at(index), signal, rank))
     }, Err(unsuitable("32- or 64-bit integers", at.view.kind)))
 }
 
 pub fn comparison(symbol: &str) -> PyResult<Cmp> {
-    let all = [
-        ("==", Cmp::Eq),
-        ("!=", Cmp::Ne),
-        (">", Cmp::Gt),
-        (">=", Cmp::Ge),
-        ("<", Cmp::Lt),
-        ("<=", Cmp::Le),
-    ];
-    let found = all.into_iter().find(|known| known.0 == symbol.trim());
-    found
-        .map(|found| found.1)
-        .ok_or_else(|| invalid(format!("cmp must be ==, !=, >, >=, < or <=, not {symbol:?}")))
+    symbol
+        .trim()
+        .parse()
+        .map_err(|_| invalid(format!("cmp must be ==, !=, >, >=, < or <=, not {symbol:?}")))
 }
 
 #[pyfunction]
@@ -143,7 +145,7 @@ pub fn wait_until(
     value: &Bound<PyAny>,
 ) -> PyResult<Py<PyAny>> {
     let (view, cmp) = (numbers(array)?, comparison(cmp)?);
-    with_type!(view.kind.dtype, T in scalars => {
+    with_type!(view.kind.element.dtype, T in scalars => {
         let value = value.extract::<T>()?;
         if view.site.is_some() {
             return Symmetric::new(array)?.wait_until(py, index, cmp, value)?.into_py_any(py);
@@ -206,7 +208,7 @@ pub fn query(
         return Ok(Vec::from_iter((quantifier == Quantifier::All).then_some(0)));
     }
     let form = (call.starts_with("wait"), quantifier);
-    with_type!(view.kind.dtype, T in scalars => typed::<T>(form, (array, view), (cmp, operand), status.as_deref()), Err(unsuitable("integers, f32 or f64", view.kind)))
+    with_type!(view.kind.element.dtype, T in scalars => typed::<T>(form, (array, view), (cmp, operand), status.as_deref()), Err(unsuitable("integers, f32 or f64", view.kind)))
 }
 
 /// An atomic operation, by name. It returns the element's earlier value.
@@ -236,7 +238,7 @@ pub fn atomic(
         })
     }
     let (view, py) = (numbers(array)?, array.py());
-    with_type!(view.kind.dtype, T in atomics => {
+    with_type!(view.kind.element.dtype, T in atomics => {
         let update = named(call, &operands.extract::<Vec<T>>()?);
         let update = update.ok_or_else(|| unsuitable("integers", view.kind))?;
         if view.site.is_some() {
@@ -244,6 +246,6 @@ pub fn atomic(
         }
         let (window, index) = Located::new("array", view, index, 1)?.typed::<T>();
         let apply = || team.context.atomic(window.at(index), rank).update(update);
-        if window.peer_ptr(rank).is_ok() { apply().map_err(raise) } else { waiting(py, apply) }?.into_py_any(py)
+        maybe_waiting(py, window.peer_address(rank).is_none(), apply)?.into_py_any(py)
     }, Err(unsuitable("32- or 64-bit numbers", view.kind)))
 }

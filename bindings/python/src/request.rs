@@ -1,11 +1,14 @@
 //! Calls that are under way, and the arrays that they are using.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
-use symcoll::{Error, Receipt};
+use symcoll::{Context, Error, Receipt};
 use symcoll_core::lock;
 
 use crate::errors::{in_handler, invalid, raise, waiting};
@@ -38,11 +41,28 @@ type Abandoned = (Box<dyn Pending>, Vec<View>);
 
 /// Requests that were dropped early. Their arrays stay here, not on a native thread, until they end.
 static ABANDONED: Mutex<Vec<Abandoned>> = Mutex::new(Vec::new());
+static HAS_ABANDONED: AtomicBool = AtomicBool::new(false);
+
+/// Lets go of the arrays of the dropped requests that have ended.
+#[inline]
+pub fn release_abandoned() {
+    if HAS_ABANDONED.load(Relaxed) {
+        // Freeing an array runs Python code, which may come back here.
+        drop(ABANDONED.try_lock().map(|mut all| {
+            let ended = Vec::from_iter(all.extract_if(.., |entry| entry.0.is_done()));
+            HAS_ABANDONED.store(!all.is_empty(), Relaxed);
+            ended
+        }));
+    }
+}
 
 #[pyclass(frozen, module = "symcoll._native")]
 pub struct Request {
     state: Mutex<State>,
     views: Mutex<Vec<View>>,
+    context: Context,
+    /// The thread that started it, if it is a collective.
+    starter: Option<ThreadId>,
 }
 
 struct State {
@@ -60,21 +80,27 @@ impl State {
 }
 
 impl Request {
-    pub fn new(pending: impl Pending + 'static, views: Vec<View>) -> Self {
-        // Freeing an array runs Python code, which may come back here.
-        let ended = ABANDONED
-            .try_lock()
-            .map(|mut all| Vec::from_iter(all.extract_if(.., |entry| entry.0.is_done())));
-        drop(ended);
-        let state = State { pending: Some(Box::new(pending)), outcome: Ok(None) };
-        Self { state: Mutex::new(state), views: Mutex::new(views) }
+    pub fn new(context: &Context, pending: impl Pending + 'static, views: Vec<View>) -> Self {
+        release_abandoned();
+        let state = Mutex::new(State { pending: Some(Box::new(pending)), outcome: Ok(None) });
+        Self { state, views: Mutex::new(views), context: context.clone(), starter: None }
+    }
+
+    /// Marks it as a collective that this thread has started.
+    pub fn collective(mut self) -> Self {
+        self.starter = Some(thread::current().id());
+        self
+    }
+
+    fn is_settled(&self) -> bool {
+        self.state.try_lock().is_ok_and(|mut state| state.settle(false))
     }
 
     fn outcome(&self) -> Outcome {
-        if in_handler() && !self.done() {
+        if in_handler() && !self.is_settled() {
             return Err(Error::Invalid("a signal handler cannot wait for a request".into()));
         }
-        let mut state = lock(&self.state);
+        let mut state = self.context.lock_interruptibly("wait", &self.state);
         state.settle(true);
         state.outcome.clone()
     }
@@ -83,10 +109,23 @@ impl Request {
 #[pymethods]
 impl Request {
     fn done(&self) -> bool {
-        self.state.try_lock().is_ok_and(|mut state| state.settle(false))
+        let is_done = self.is_settled();
+        if is_done {
+            drop(self.views.lock().map(|mut views| std::mem::take(&mut *views)));
+        }
+        is_done
     }
 
-    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Option<(usize, usize)>> {
+    /// If `is_exclusive`, a thread that waits for its own collective counts as making that call.
+    #[pyo3(signature = (timeout, is_exclusive=false))]
+    fn wait(
+        &self,
+        py: Python,
+        timeout: Option<f64>,
+        is_exclusive: bool,
+    ) -> PyResult<Option<(usize, usize)>> {
+        let is_own = is_exclusive && self.starter == Some(thread::current().id());
+        let _call = is_own.then(|| self.context.try_begin_exclusive_call());
         if let Some(seconds) = timeout {
             let limit =
                 Duration::try_from_secs_f64(seconds).map_err(|error| invalid(error.to_string()))?;
@@ -104,9 +143,7 @@ impl Request {
             }
         }
         let outcome = waiting(py, || Ok(self.outcome()))?;
-        if self.done() {
-            drop(self.views.lock().map(|mut views| std::mem::take(&mut *views)));
-        }
+        self.done();
         outcome.map_err(raise)
     }
 }
@@ -120,6 +157,7 @@ impl Drop for Request {
             let views =
                 std::mem::take(self.views.get_mut().unwrap_or_else(PoisonError::into_inner));
             lock(&ABANDONED).push((pending, views));
+            HAS_ABANDONED.store(true, Relaxed);
         }
     }
 }

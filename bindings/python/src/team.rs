@@ -1,17 +1,21 @@
-//! A team that any Python thread may use.
+//! A team that any Python thread may use, with one making a collective call at a time.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use symcoll::{Context, DType, Error, Identity, JobId, Launcher, Receipt, Settings};
-use symcoll_core::{lock, with_type};
+use symcoll::{
+    Context, Error, ExclusiveCall, Identity, JobId, Launcher, Receipt, Settings, Timeout,
+};
+use symcoll_core::lock;
 
 use crate::allocation::Memory;
 use crate::collective::{Arguments, Call};
 use crate::device::{DeviceMemory, Devices, Site};
 use crate::errors::{in_handler, interrupted, invalid, raise, waiting};
-use crate::request::{Mapped, Request};
+use crate::kind::Kind;
+use crate::request::{Mapped, Request, release_abandoned};
 use crate::view::View;
 
 #[pyclass(frozen, module = "symcoll._native")]
@@ -19,8 +23,8 @@ pub struct Team {
     pub context: Context,
     /// `None` once closed.
     team: Mutex<Option<symcoll::Team>>,
-    /// The same ranks' devices, from the first call that involves one, and where that call ran.
-    devices: Mutex<Option<(Arc<Devices>, Site)>>,
+    /// The same ranks' devices, from the first call that involves one.
+    devices: Mutex<Option<Arc<Devices>>>,
 }
 
 #[pyfunction]
@@ -33,11 +37,13 @@ pub fn new_job_id() -> PyResult<String> {
 pub fn join(
     py: Python,
     identity: Option<(String, usize, usize, Option<String>)>,
-    timeout: Option<f64>,
+    timeout: Option<(f64, String)>,
 ) -> PyResult<Team> {
     let mut settings = Settings::default();
     settings.interrupted = interrupted;
-    settings.timeout = timeout.map_or(Ok(settings.timeout), duration)?;
+    if let Some((seconds, source)) = timeout {
+        settings.set_timeout(Timeout::new(duration(seconds)?, source));
+    }
     let world = waiting(py, || {
         let identity = identity.map_or_else(Launcher::identity, |(job, rank, size, venue)| {
             let venue = venue.map(|text| text.parse()).transpose()?;
@@ -68,23 +74,36 @@ impl From<symcoll::Team> for Team {
 }
 
 impl Team {
-    fn with_slot<R: Send>(
-        &self,
-        py: Python,
-        call: impl FnOnce(&mut Option<symcoll::Team>) -> symcoll::Result<R> + Send,
-    ) -> PyResult<R> {
-        waiting(py, || match self.team.try_lock() {
-            Ok(mut team) => call(&mut team),
-            // In these two cases, whoever holds the lock will never release it.
-            Err(_) if self.context.check() == Err(Error::Forked) => Err(Error::Forked),
-            Err(_) if in_handler() => Err(Error::Invalid(
+    /// The claim is taken and given up under the GIL, so any thread that runs during a call sees it.
+    fn begin_call(&self) -> PyResult<ExclusiveCall<'_>> {
+        let claim = || match in_handler() {
+            true => Err(Error::Invalid(
                 "a signal handler cannot use a team that is waiting; it can abort it".into(),
             )),
-            Err(_) => call(&mut lock(&self.team)),
+            false => self.context.begin_exclusive_call(),
+        };
+        self.context.try_begin_exclusive_call().map_or_else(claim, Ok).map_err(raise)
+    }
+
+    fn while_open<R>(
+        &self,
+        call: impl FnOnce(&symcoll::Team) -> symcoll::Result<R>,
+    ) -> symcoll::Result<R> {
+        call(lock(&self.team).as_ref().ok_or_else(|| Error::Invalid("the team is closed".into()))?)
+    }
+
+    /// Takes this rank's turn if a collective call's arguments could not be converted.
+    fn or_refuse<T>(&self, py: Python, arguments: PyResult<T>) -> PyResult<T> {
+        arguments.or_else(|error| {
+            let error = match error.is_instance_of::<PyOverflowError>(py) {
+                true => invalid(format!("an argument is out of range: {}", error.value(py))),
+                false => error,
+            };
+            self.refuse(py).and(Err(error))
         })
     }
 
-    fn devices(&self) -> Option<(Arc<Devices>, Site)> {
+    fn devices(&self) -> Option<Arc<Devices>> {
         lock(&self.devices).clone()
     }
 
@@ -95,8 +114,8 @@ impl Team {
         call: impl FnOnce(&Arc<Devices>) -> symcoll::Result<R> + Send,
     ) -> PyResult<R> {
         self.with(py, |host| {
-            let team = self.devices().map_or_else(|| site.join(host), |known| Ok(known.0))?;
-            *lock(&self.devices) = Some((Arc::clone(&team), site));
+            let team = self.devices().map_or_else(|| site.join(host), Ok)?;
+            *lock(&self.devices) = Some(Arc::clone(&team));
             call(&team)
         })
     }
@@ -106,9 +125,8 @@ impl Team {
         py: Python,
         call: impl FnOnce(&symcoll::Team) -> symcoll::Result<R> + Send,
     ) -> PyResult<R> {
-        self.with_slot(py, |team| {
-            call(team.as_ref().ok_or_else(|| Error::Invalid("the team is closed".into()))?)
-        })
+        let _call = self.begin_call()?;
+        waiting(py, || self.while_open(call))
     }
 }
 
@@ -124,7 +142,7 @@ impl Team {
         self.context.hosts()
     }
 
-    #[pyo3(signature = (blocks, name, input=None, output=None, op=None, root=None, counts=None, /))]
+    #[pyo3(signature = (blocks, name, input=None, output=None, op=None, root=None, counts=None, converted_from=None, /))]
     #[expect(
         clippy::too_many_arguments,
         reason = "positional arguments are the quickest from Python"
@@ -139,25 +157,35 @@ impl Team {
         op: Option<Bound<'py, PyAny>>,
         root: Option<Bound<'py, PyAny>>,
         counts: Option<Bound<'py, PyAny>>,
+        converted_from: Option<&str>,
     ) -> PyResult<Option<Request>> {
-        let (call, views) = match Call::new(
-            &Arguments { name, input, output, op, root, counts },
-            self.context.rank(),
-        ) {
-            Ok(checked) => checked,
-            Err(error) => return self.refuse(py).and(Err(error)),
+        let arguments = Arguments {
+            name,
+            input,
+            output,
+            op,
+            root,
+            counts,
+            converted_from,
+            is_background: !blocks,
         };
+        let (call, views) = self.or_refuse(py, Call::new(&arguments, self.context.rank()))?;
         if let Some(site) = views[1].as_ref().and_then(|view| view.site) {
             return self.with_devices(py, site, |team| call.enqueue(team, site)).map(|()| None);
         }
         if blocks {
-            return self.with(py, |team| call.run(team)).map(|()| None);
+            let outcome = self.with(py, |team| call.run(team));
+            release_abandoned();
+            return outcome.map(|()| None);
         }
-        let started = self.with(py, |team| Ok(team.start(move |team| call.run(team))))?;
-        Ok(Some(Request::new(
-            Mapped(started, Box::new(|()| None)),
-            views.into_iter().flatten().collect(),
-        )))
+        let started = self
+            .begin_call()
+            .map(|_call| self.while_open(|team| Ok(team.start(move |team| call.run(team)))))?;
+        let pending = Mapped(started.map_err(raise)?, Box::new(|()| None));
+        Ok(Some(
+            Request::new(&self.context, pending, views.into_iter().flatten().collect())
+                .collective(),
+        ))
     }
 
     /// Stands in for a collective call whose arguments are wrong.
@@ -165,19 +193,18 @@ impl Team {
         self.with(py, |team| {
             drop(team.start(|team| Err::<(), _>(team.refuse(Error::Invalid(String::new())))));
             // The peers' call may have been on their devices.
-            if let Some((team, site)) = self.devices() {
-                team.refuse(Error::Invalid(String::new()), &site.stream(&team)?);
+            if let Some(team) = self.devices() {
+                team.refuse(Error::Invalid(String::new()));
             }
             Ok(())
         })
     }
 
     fn send(&self, py: Python, array: &Bound<PyAny>, rank: usize, tag: u64) -> PyResult<Request> {
-        let view = View::new(array)?;
-        let (context, bytes, dtype) = (&self.context, view.bytes, view.kind.dtype);
-        let started =
-            py.detach(|| with_type!(dtype, T => context.start_send::<T, _>(bytes, rank, tag)));
-        Ok(Request::new(Mapped(started, Box::new(|_| None)), vec![view]))
+        let view = View::new(array)?.pinned(array)?;
+        let (context, bytes, element) = (&self.context, view.bytes, view.kind.element);
+        let started = py.detach(|| context.start_send_of::<u8, _>(element, bytes, rank, tag));
+        Ok(Request::new(context, Mapped(started, Box::new(|_| None)), vec![view]))
     }
 
     fn recv(
@@ -187,39 +214,51 @@ impl Team {
         rank: Option<usize>,
         tag: u64,
     ) -> PyResult<Request> {
-        let view = View::new(array)?.writable()?;
+        let view = View::new(array)?.writable()?.pinned(array)?;
         let (context, bytes, kind) = (&self.context, view.bytes, view.kind);
-        let started =
-            py.detach(|| with_type!(kind.dtype, T => context.start_recv::<T, _>(bytes, rank, tag)));
+        let started = py.detach(|| context.start_recv_of::<u8, _>(kind.element, bytes, rank, tag));
         let in_elements = move |(_, got): (_, Receipt)| {
             Some(Receipt { count: got.count / kind.lanes.max(1), ..got })
         };
-        Ok(Request::new(Mapped(started, Box::new(in_elements)), vec![view]))
+        Ok(Request::new(context, Mapped(started, Box::new(in_elements)), vec![view]))
     }
 
-    fn allocate(&self, py: Python, bytes: usize) -> PyResult<Memory> {
-        Memory::new(self.context.clone(), self.with(py, |team| team.window(bytes))?)
+    fn allocate(&self, py: Python, element: (u8, u8), bytes: usize) -> PyResult<Memory> {
+        let element = Kind::of_dlpack(element).element;
+        let window = self.with(py, |team| team.window_of(element, bytes / element.dtype.size()))?;
+        Memory::new(self.context.clone(), window)
     }
 
-    fn allocate_on(&self, py: Python, device: [i32; 2], bytes: usize) -> PyResult<DeviceMemory> {
-        let site = Site::new(device, 0)?;
+    fn allocate_on(
+        &self,
+        py: Python,
+        device: [i32; 2],
+        element: (u8, u8),
+        bytes: usize,
+    ) -> PyResult<DeviceMemory> {
+        let (site, element) =
+            (self.or_refuse(py, Site::new(device, 0))?, Kind::of_dlpack(element).element);
         let owner = self.with_devices(py, site, |team| {
-            Ok((team.symmetric(DType::U8, bytes)?, Arc::clone(team)))
+            site.check_device(team).map_err(|error| team.refuse(error))?;
+            Ok((team.symmetric(element, bytes / element.dtype.size())?, Arc::clone(team)))
         })?;
         Ok(DeviceMemory { owner: Arc::new(owner), site, rank: self.context.rank() })
     }
 
     /// Raises what this rank's streams have run into. With `waits`, it lets their calls end first.
     fn check_device(&self, py: Python, waits: bool) -> PyResult<()> {
-        let Some((team, _)) = self.devices() else { return Ok(()) };
+        let Some(team) = self.devices() else { return Ok(()) };
         waiting(py, || if waits { team.synchronize_all() } else { team.check() })
     }
 
-    fn split(&self, py: Python, colour: usize, key: i64) -> PyResult<Self> {
+    fn split(&self, py: Python, colour: Bound<PyAny>, key: Bound<PyAny>) -> PyResult<Self> {
+        let (colour, key) =
+            self.or_refuse(py, colour.extract().and_then(|colour| Ok((colour, key.extract()?))))?;
         self.with(py, |team| team.split(colour, key)).map(Self::from)
     }
 
-    fn subteam(&self, py: Python, ranks: Vec<usize>) -> PyResult<Option<Self>> {
+    fn subteam(&self, py: Python, ranks: Bound<PyAny>) -> PyResult<Option<Self>> {
+        let ranks: Vec<usize> = self.or_refuse(py, ranks.extract())?;
         Ok(self.with(py, |team| team.subteam(&ranks))?.map(Self::from))
     }
 
@@ -233,28 +272,40 @@ impl Team {
 
     /// With `settle`, waits for the peers to have made this rank's calls.
     fn close(&self, py: Python, settle: bool) -> PyResult<()> {
+        let call = self.begin_call();
+        // A call in another thread has now failed the team, and so is about to end.
+        if let Err(error) = &call
+            && (settle || in_handler() || self.context.check() == Err(Error::Forked))
+        {
+            return Err(error.clone_ref(py));
+        }
         let on_device = if settle { self.check_device(py, true) } else { Ok(()) };
         let devices = lock(&self.devices).take();
-        let on_host = self.with_slot(py, |team| {
+        let on_host = waiting(py, || {
             drop(devices);
-            team.take().filter(|_| settle).map_or(Ok(()), symcoll::Team::close)
+            lock(&self.team).take().filter(|_| settle).map_or(Ok(()), symcoll::Team::close)
         });
         on_device.and(on_host)
     }
 
-    fn set_timeout(&self, seconds: f64) -> PyResult<f64> {
-        let timeout = duration(seconds)?;
-        self.devices().map(|(team, _)| team.set_timeout(timeout));
-        Ok(self.context.set_timeout(timeout).as_secs_f64())
+    /// Returns the earlier limit and its source.
+    fn set_timeout(&self, seconds: f64, source: String) -> PyResult<(f64, String)> {
+        let timeout = Timeout::new(duration(seconds)?, source);
+        self.devices().map(|team| team.replace_timeout(timeout.clone()));
+        let Timeout { limit, source } = self.context.replace_timeout(timeout);
+        Ok((limit.as_secs_f64(), source.into()))
     }
 
     fn abort(&self, reason: &str) {
         self.context.abort(reason);
-        self.devices().into_iter().for_each(|(team, _)| team.abort(reason));
+        self.devices().into_iter().for_each(|team| team.abort(reason));
     }
 
-    fn expect_exit(&self) {
-        self.context.expect_exit();
+    /// Leaves it to the exit status whether this rank has left the team or died.
+    fn expect_exit(this: Bound<Self>) {
+        this.get().context.expect_exit();
+        // Dropping the team as the interpreter ends would count as leaving it.
+        std::mem::forget(this);
     }
 
     fn fence(&self) -> PyResult<()> {

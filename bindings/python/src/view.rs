@@ -6,6 +6,7 @@ use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::device::{DeviceView, Site};
 use crate::dlpack::{self, Taken};
@@ -65,7 +66,9 @@ pub struct View {
     pub kind: Kind,
     pub site: Option<Site>,
     is_writable: bool,
-    _owner: Owner,
+    owner: Owner,
+    /// Keeps a torch tensor's storage where it is.
+    _pin: Option<Py<PyAny>>,
 }
 
 enum Owner {
@@ -85,13 +88,14 @@ impl View {
     pub fn anywhere(array: &Bound<PyAny>) -> PyResult<Self> {
         let py = array.py();
         let view = if let Ok(view) = array.cast_exact::<DeviceView>() {
-            let DeviceView { address, bytes, element: (code, bits), .. } = *view.get();
+            let DeviceView { address, bytes, element, .. } = *view.get();
             Self {
                 bytes: Bytes { address, length: bytes },
-                kind: Kind::new(code, usize::from(bits / 8)),
+                kind: Kind::of_dlpack(element),
                 site: Some(view.get().site(py)?),
                 is_writable: true,
-                _owner: Owner::Object { _held: array.clone().unbind() },
+                _pin: None,
+                owner: Owner::Object { _held: array.clone().unbind() },
             }
         } else if let Some(taken) = Taken::quickly(array)? {
             let view = Self::of_tensor(taken)?;
@@ -118,12 +122,23 @@ impl View {
             )));
         };
         let Bytes { address, length } = view.bytes;
-        if length > 0 && (address == 0 || !address.is_multiple_of(view.kind.dtype.size())) {
+        if length > 0 && (address == 0 || !address.is_multiple_of(view.kind.element.dtype.size())) {
             return Err(invalid(
                 "the array has no memory of its own, or is not aligned for its type",
             ));
         }
         Ok(view)
+    }
+
+    /// Readies the view of `array` for a call that outlasts this one. An exported buffer cannot be
+    /// resized, but a tensor's storage can.
+    pub fn pinned(self, array: &Bound<PyAny>) -> PyResult<Self> {
+        static PIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        if matches!(self.owner, Owner::Buffer { .. }) {
+            return Ok(self);
+        }
+        let pin = PIN.import(array.py(), "symcoll._storage", "pin")?.call1((array,))?;
+        Ok(Self { _pin: Some(pin.unbind()), ..self })
     }
 
     pub fn writable(self) -> PyResult<Self> {
@@ -140,7 +155,8 @@ impl View {
         let site =
             (device[0] != dlpack::CPU).then(|| Site::new(device, taken.stream)).transpose()?;
         let bytes = (usize::from(bits) * usize::from(lanes)).div_ceil(8);
-        let kind = Kind::new(if lanes == 1 { code } else { u8::MAX }, bytes);
+        let kind =
+            if lanes == 1 { Kind::new(code, bytes) } else { Kind::opaque(&[code, bits], bytes) };
         let count = taken.contiguous_count().ok_or_else(scattered)?;
         let bytes = Bytes { address: taken.address(), length: count * bytes };
         Ok(Self {
@@ -148,7 +164,8 @@ impl View {
             kind,
             site,
             is_writable: taken.is_writable,
-            _owner: Owner::Object { _held: taken.owner.unbind() },
+            _pin: None,
+            owner: Owner::Object { _held: taken.owner.unbind() },
         })
     }
 
@@ -159,12 +176,11 @@ impl View {
         {
             return Err(invalid("arrays of objects, and big-endian arrays, cannot be exchanged"));
         }
-        let code = match format
-            .strip_prefix(b"@")
-            .or(format.strip_prefix(b"="))
-            .or(format.strip_prefix(b"<"))
-            .unwrap_or(format)
-        {
+        let format = [b"@", b"=", b"<"]
+            .iter()
+            .find_map(|order| format.strip_prefix(*order))
+            .unwrap_or(format);
+        let code = match format {
             b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => 0,
             b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" => 1,
             b"e" | b"f" | b"d" => 2,
@@ -175,8 +191,16 @@ impl View {
         buffer.is_c_contiguous().then_some(()).ok_or_else(scattered)?;
         let bytes =
             Bytes { address: buffer.buf_ptr().expose_provenance(), length: buffer.len_bytes() };
-        let (kind, is_writable) = (Kind::new(code, buffer.item_size()), !buffer.readonly());
-        Ok(Self { bytes, kind, site: None, is_writable, _owner: Owner::Buffer { _held: buffer } })
+        let (size, is_writable) = (buffer.item_size(), !buffer.readonly());
+        let kind = if code == u8::MAX { Kind::opaque(format, size) } else { Kind::new(code, size) };
+        Ok(Self {
+            bytes,
+            kind,
+            site: None,
+            is_writable,
+            _pin: None,
+            owner: Owner::Buffer { _held: buffer },
+        })
     }
 
     pub fn count(&self) -> usize {

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 # Each type's DLPack code and bits.
-_ELEMENTS = {
+ELEMENTS = {
     **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
     **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
@@ -40,10 +40,10 @@ def layout(shape: int | Sequence[int], dtype: object) -> tuple[tuple[int, ...], 
     """Checks a shape and a type of NumPy's, torch's or by name, and adds the size in bytes."""
     name = getattr(dtype, "__name__", str(dtype)).strip().lower().removeprefix("torch.")
     name = _BUILT_IN.get(name, name)
-    if name not in _ELEMENTS:
-        raise TypeError(f"dtype must be one of {', '.join(_ELEMENTS)}, not {dtype!r}")
+    if name not in ELEMENTS:
+        raise TypeError(f"dtype must be one of {', '.join(ELEMENTS)}, not {dtype!r}")
     lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-    size = math.prod(lengths) * _ELEMENTS[name][1] // 8
+    size = math.prod(lengths) * ELEMENTS[name][1] // 8
     if not 0 <= size < 2**63 or any(length < 0 for length in lengths):
         raise ValueError(f"no array has the shape {lengths}")
     return lengths, name, size
@@ -78,7 +78,7 @@ def device_view(
     place = dlpack_device(device)
     if place == CPU:
         raise ValueError("only a device's memory is taken by address: pass a CPU array itself")
-    return _native.DeviceView(address, size, _ELEMENTS[name], place, stream, owner)
+    return _native.DeviceView(address, size, ELEMENTS[name], place, stream, owner)
 
 
 def on_device(array: object) -> bool:
@@ -130,7 +130,7 @@ class SymmetricArray:
 
     def on(self, stream: Stream) -> _native.DeviceView:
         """The same device memory, for calls on `stream`."""
-        size, element = layout(self.shape, self.dtype)[2], _ELEMENTS[self.dtype]
+        size, element = layout(self.shape, self.dtype)[2], ELEMENTS[self.dtype]
         return _native.DeviceView(self.address, size, element, self._device, stream, self)
 
     def peer(self, rank: int) -> "SymmetricArray":
@@ -148,7 +148,7 @@ class SymmetricArray:
         if copy or dl_device not in (None, self._device):
             raise BufferError("a symmetric array is lent only as it is, where it is")
         versioned = max_version is not None and max_version >= (1, 0)
-        return self._memory.lend(_ELEMENTS[self.dtype], self.shape, versioned)
+        return self._memory.lend(ELEMENTS[self.dtype], self.shape, versioned)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device

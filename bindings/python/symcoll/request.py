@@ -30,5 +30,5 @@ class Request:
 
         After `timeout` seconds this raises TimeoutError, and the call goes on.
         """
-        receipt = None if self._native is None else self._native.wait(timeout)
+        receipt = None if self._native is None else self._native.wait(timeout, True)
         return None if receipt is None else Receipt(*receipt)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from symcoll import _native
-from symcoll.array import CPU, SymmetricArray, dlpack_device, layout
-from symcoll.collectives import Array, Collectives
+from symcoll.array import CPU, ELEMENTS, SymmetricArray, dlpack_device, layout
+from symcoll.collectives import Array, Collectives, collective
 from symcoll.one_sided import OneSided
 from symcoll.request import Receipt, Request
 
@@ -33,6 +33,8 @@ class Started(Collectives[Request]):
 class Team(Collectives[None], OneSided):
     """One rank's handle on a set of ranks.
 
+    Collective calls from two threads at once fail the team. Give each thread its own, from `split`.
+
     Attributes:
         rank: This rank's number, from 0.
         size: The number of ranks.
@@ -50,6 +52,7 @@ class Team(Collectives[None], OneSided):
         self.start = Started(native)
         _teams.add(self)
 
+    @collective
     def zeros(
         self, shape: int | Sequence[int], dtype: object = "float32", device: object = "cpu"
     ) -> SymmetricArray:
@@ -60,11 +63,13 @@ class Team(Collectives[None], OneSided):
         try:
             lengths, name, size = layout(shape, dtype)
             place = dlpack_device(device)
-        except (TypeError, ValueError):
+        except Exception:
             self._native.refuse()
             raise
         memory = (
-            self._native.allocate(size) if place == CPU else self._native.allocate_on(place, size)
+            self._native.allocate(ELEMENTS[name], size)
+            if place == CPU
+            else self._native.allocate_on(place, ELEMENTS[name], size)
         )
         return SymmetricArray(memory, lengths, name, place)
 
@@ -80,10 +85,12 @@ class Team(Collectives[None], OneSided):
         """Waits for this team's calls on its device. If this returns, their results are sound."""
         self._native.check_device(True)
 
+    @collective
     def split(self, colour: int, key: int = 0) -> "Team":
         """Splits into one team for each `colour`, ordered by `key` and then by rank."""
         return Team(self._native.split(colour, key))
 
+    @collective
     def subteam(self, ranks: Sequence[int]) -> "Team | None":
         """The team of `ranks`, in that order. All members call this, and the others get None."""
         native = self._native.subteam(ranks)
@@ -99,7 +106,7 @@ class Team(Collectives[None], OneSided):
 
     def set_timeout(self, seconds: float) -> float:
         """Sets how long this rank waits on this team, and returns the earlier limit."""
-        return self._native.set_timeout(seconds)
+        return self._native.set_timeout(seconds, "Team.set_timeout")[0]
 
     def close(self) -> None:
         """Finishes this rank's calls, checks that its peers made the same, and leaves."""
@@ -126,14 +133,16 @@ def init(
     """
     if job is None and (rank, size, rendezvous) != (0, 1, None):
         raise ValueError("a rank, a size and a rendezvous need a job id, from symcoll.new_job_id()")
-    return Team(_native.join(None if job is None else (job, rank, size, rendezvous), timeout))
+    identity = None if job is None else (job, rank, size, rendezvous)
+    limit = None if timeout is None else (timeout, "the timeout of symcoll.init")
+    return Team(_native.join(identity, limit))
 
 
 _teams: weakref.WeakSet[Team] = weakref.WeakSet()
 
 
 @atexit.register
-def _say_goodbye() -> None:
+def _prepare_exit() -> None:
     error = getattr(sys, "last_value", None)
     for team in list(_teams):
         if error is None:

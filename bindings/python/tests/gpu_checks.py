@@ -1,6 +1,7 @@
 """GPU tensors. `scripts/test-gpu` runs these, on two ranks that may share a GPU."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ def test_the_five_operators(tmp_path):
 
 
 @on_ranks(2, lost=[1])
-def test_a_death_ends_the_kernel(tmp_path):
+def test_a_program_that_opts_in_keeps_its_context_after_a_death(tmp_path):
+    os.environ["SYMCOLL_DEVICE_ERRORS"] = "recoverable"
     rank = use_gpu(tmp_path)
     dist.all_reduce(tensor := torch.ones(4))
     dist.barrier()
@@ -89,3 +91,44 @@ def test_a_death_ends_the_kernel(tmp_path):
     with pytest.raises(symcoll.RankDiedError):
         dist.all_reduce(tensor)
         symcoll.torch.team().synchronize()
+    assert torch.ones(2).tolist() == [1, 1]
+
+
+@on_ranks(2, lost=[1])
+def test_no_value_follows_a_death(tmp_path):
+    rank = use_gpu(tmp_path)
+    dist.all_reduce(tensor := torch.ones(4))
+    dist.barrier()
+    if rank == 1:
+        time.sleep(0.5)
+        os._exit(1)
+    dist.all_reduce(tensor)
+    with pytest.raises(RuntimeError, match="CUDA error|HIP error"):
+        tensor.tolist()
+
+
+@on_ranks(2)
+def test_no_value_follows_a_mismatch(tmp_path):
+    rank = use_gpu(tmp_path)
+    dist.all_reduce(torch.ones(4))
+    dist.barrier()
+    tensor = torch.ones(4 + rank)
+    with pytest.raises(RuntimeError, match="CUDA error|HIP error|but rank"):
+        dist.all_reduce(tensor)
+        tensor.tolist()
+
+
+@on_ranks(2, lost=[1])
+def test_a_loop_of_graph_replays_learns_of_a_death(tmp_path):
+    rank = use_gpu(tmp_path)
+    dist.all_reduce(tensor := torch.ones(4))
+    dist.barrier()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor.fill_(1))
+    with pytest.raises(RuntimeError, match="CUDA error|HIP error"):
+        for step in range(20):
+            if (rank, step) == (1, 10):
+                os._exit(1)
+            graph.replay()
+            assert tensor.tolist() == [2] * 4
+    assert step == 10

@@ -89,7 +89,7 @@ impl<T: Tiers> Rank<'_, T> {
             let own = me.admitted(Input.piece(tile.clone()), prefix);
             me.tiers.within(
                 Collective::Scan(me.op.partial()),
-                me.dtype.accumulator(),
+                me.op.accumulator(me.dtype).0,
                 own,
                 prefix,
             )?;
@@ -136,7 +136,7 @@ impl<T: Tiers> Rank<'_, T> {
 
     /// Bytes of accumulator for each byte of input.
     fn width(&self) -> usize {
-        self.dtype.accumulator().size() / self.dtype.size()
+        self.op.accumulator(self.dtype).1
     }
 
     fn needs_admitting(&self) -> bool {
@@ -159,6 +159,6 @@ impl<T: Tiers> Rank<'_, T> {
         }
         let collective = Collective::Reduce { op: self.op.partial(), root: self.leader_seat() };
         let output = if self.leads() { home } else { Piece::NONE };
-        self.tiers.within(collective, self.dtype.accumulator(), own, output).map(|()| home)
+        self.tiers.within(collective, self.op.accumulator(self.dtype).0, own, output).map(|()| home)
     }
 }

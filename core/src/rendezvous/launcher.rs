@@ -80,6 +80,54 @@ const LAUNCHERS: [Launcher; 5] = [
     },
 ];
 
+/// Variables that launchers give each rank, and that are not enough to start a job from. After each
+/// come those that would give the job's size.
+const RANK_HINTS: [(&str, &[&str]); 9] = [
+    ("PMIX_RANK", &["PMIX_SIZE", "OMPI_APP_CTX_NUM_PROCS"]),
+    ("PMI_RANK", &["PMI_SIZE"]),
+    ("PMI_ID", &["PMI_SIZE"]),
+    ("PALS_RANKID", &["PMI_SIZE"]),
+    ("ALPS_APP_PE", &["PMI_SIZE"]),
+    ("FLUX_TASK_RANK", &["FLUX_JOB_SIZE"]),
+    ("JSM_NAMESPACE_RANK", &["JSM_NAMESPACE_SIZE"]),
+    ("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"]),
+    ("HOROVOD_RANK", &["HOROVOD_SIZE"]),
+];
+
+/// Variables that a single process may have too, each with the least value that shows a second rank.
+const COUNT_HINTS: [(&str, usize); 10] = [
+    ("SYMCOLL_RANK", 1),
+    ("SYMCOLL_SIZE", 2),
+    ("RANK", 1),
+    ("LOCAL_RANK", 1),
+    ("WORLD_SIZE", 2),
+    ("LOCAL_WORLD_SIZE", 2),
+    ("OMPI_COMM_WORLD_RANK", 1),
+    ("OMPI_COMM_WORLD_SIZE", 2),
+    ("PMI_SIZE", 2),
+    ("SLURM_PROCID", 1),
+];
+
+/// Refuses to be a world of one if the environment shows other ranks. Every collective would
+/// succeed, on this rank's data alone. `known` is a launcher that says there is only one rank: it is
+/// believed unless the other launcher is nearer to this process.
+fn refuse_unknown_launcher(known: Option<&Launcher>) -> Result<()> {
+    let is_single = |sizes: &[&str]| sizes.iter().any(|size| number(size) == Ok(1));
+    let ranks = RANK_HINTS.iter().filter(|(rank, sizes)| var(rank).is_some() && !is_single(sizes));
+    let counts = COUNT_HINTS.iter().filter(|(name, least)| number(name).is_ok_and(|n| n >= *least));
+    let mut hints = ranks.map(|hint| hint.0).chain(counts.map(|hint| hint.0));
+    let is_nearest = |hint: &&str| {
+        known.is_none_or(|known| Ancestor::without(&[hint]).depth < known.ancestor().depth)
+    };
+    let Some(hint) = hints.find(is_nearest) else { return Ok(()) };
+    Err(Error::Setting(format!(
+        "{hint}={} shows a launcher whose job symcoll cannot read. Set SYMCOLL_RANK, SYMCOLL_SIZE \
+         and SYMCOLL_JOB (one random text for all ranks), and across hosts {RENDEZVOUS}. To run \
+         alone, set SYMCOLL_RANK=0 and SYMCOLL_SIZE=1",
+        var(hint).unwrap_or_default()
+    )))
+}
+
 impl Launcher {
     /// The launcher nearest to this process, if one started it.
     pub fn detect() -> Option<&'static Self> {
@@ -95,9 +143,13 @@ impl Launcher {
     pub fn identity() -> Result<Identity> {
         static ROUNDS: AtomicU64 = AtomicU64::new(0);
         let Some(launcher) = Self::detect() else {
+            refuse_unknown_launcher(None)?;
             return Identity::new(JobId::random()?, 0, 1);
         };
         let (rank, size) = (number(launcher.rank)?, number(launcher.size)?);
+        if size == 1 && launcher.rank != "SYMCOLL_RANK" {
+            refuse_unknown_launcher(Some(launcher))?;
+        }
         let (job, venue) = match launcher.venue(size)? {
             // An id of symcoll's own is a secret already. Anyone can work out another launcher's.
             Some(venue) if launcher.job == ["SYMCOLL_JOB"] && var("SYMCOLL_JOB").is_some() => {
@@ -174,11 +226,22 @@ impl Launcher {
         parts.join(" ").into()
     }
 
-    /// The nearest ancestor that does not share this rank's variables, past any wrapper scripts.
+    /// The launcher's own process.
     fn ancestor(&self) -> Ancestor {
-        let ours: Vec<_> = [self.rank, self.size]
+        Ancestor::without(&[&[self.rank, self.size], self.job].concat())
+    }
+}
+
+struct Ancestor {
+    pid: u32,
+    depth: usize,
+}
+
+impl Ancestor {
+    /// The nearest ancestor that does not share this process's `variables`, past any wrapper scripts.
+    fn without(variables: &[&str]) -> Self {
+        let ours: Vec<_> = variables
             .iter()
-            .chain(self.job)
             .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)))
             .collect();
         let shares = |pid: u32| {
@@ -193,11 +256,6 @@ impl Launcher {
         }
         ancestor
     }
-}
-
-struct Ancestor {
-    pid: u32,
-    depth: usize,
 }
 
 fn parent_of(pid: u32) -> Option<u32> {

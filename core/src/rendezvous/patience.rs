@@ -53,7 +53,8 @@ impl<'a> Patience<'a> {
         {
             return Err(Error::Startup(format!(
                 "rank {rank} gave up after waiting {waited:.1?} for {awaited} \
-                 (the timeout is set by SYMCOLL_TIMEOUT)"
+                 (the timeout is set by {})",
+                self.settings.timeout().source
             )));
         }
         let is_due = waited > self.settings.warn_after && self.settings.log >= log::Level::Warn;

@@ -21,12 +21,10 @@ impl Runner for GpuRunner {
     }
 
     fn one_sided(&self, call: &OneSided, _: Target, stream: &Stream) -> Result<()> {
-        let (library, context) = (self.gpu.library()?, self.context());
+        let (library, context) = (self.gpu.library()?, self.context(stream.is_borrowed()));
         let run = |kernel, shape, call| launch(kernel, shape, &[bytes_of(&context), call], stream);
         match call {
-            OneSided::Signal(call) | OneSided::Atomic(call) => {
-                run(&library.atomic, (1, 1), bytes_of(call))
-            }
+            OneSided::Atomic(call) => run(&library.atomic, (1, 1), bytes_of(call)),
             OneSided::Query(call) => run(&library.query, (1, 1), bytes_of(call)),
             OneSided::Transfer(call) => {
                 let most = call.count.known().unwrap_or(call.target.count.min(call.source.count));

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytemuck::{Zeroable, bytes_of};
 use symcoll_collectives::select::Table;
 use symcoll_core::steps::tile_capacity;
-use symcoll_core::{CallKind, Signature, lock};
+use symcoll_core::{CallKind, Signature};
 use symcoll_cpu::Group;
 use symcoll_device::{Allocation, Device, Inside, MAX_RANKS};
 use symcoll_gpu::layout::{self, LANE};
@@ -19,7 +19,7 @@ use symcoll_gpu::{Gpu, HostStatus};
 
 use self::watchdog::Watchdog;
 use super::heap::{Heap, Lease, agree};
-use super::{DeviceTeam, Kernel, KernelContext, Module};
+use super::{DeviceTeam, Kernel, KernelContext, Module, Stream};
 use crate::{Error, Op, Result, Team};
 
 /// The most blocks in a collective. More would add staging, and no bandwidth.
@@ -54,11 +54,11 @@ impl GpuRunner {
         let (resident_blocks, segments, watchdog) = agree(host, prepare())?;
 
         let table = segments.address();
-        heap.listener = Some(Box::new(move |number, bytes, copies| {
+        heap.listener = Some(Box::new(move |number, bytes, copies, segments| {
             let entry = layout::Segment { bytes: bytes as u64, copies };
             let offset = layout::HEAP_SEGMENTS + number * size_of_val(&entry);
             stream.upload(table + offset as u64, bytes_of(&entry))?;
-            stream.upload(table + layout::HEAP_COUNT as u64, bytes_of(&(number as u64 + 1)))
+            stream.upload(table + layout::HEAP_COUNT as u64, bytes_of(&(segments as u64)))
         }));
 
         // Ranks that share a device share its multiprocessors.
@@ -74,8 +74,9 @@ impl GpuRunner {
         Ok(Self { gpu, group, table, max_lanes, lanes, segments, _lanes, watchdog })
     }
 
-    fn context(&self) -> KernelContext {
+    fn context(&self, is_stream_borrowed: bool) -> KernelContext {
         KernelContext {
+            traps: self.group.stops_stream(is_stream_borrowed).into(),
             rank: self.group.rank() as i32,
             size: self.group.size() as i32,
             timeout_ns: self.group.timeout().as_nanos().try_into().unwrap_or(u64::MAX),
@@ -89,13 +90,20 @@ impl DeviceTeam {
     /// What a kernel that includes `symcoll.hpp` takes as its `symcoll::Context`. A team that is
     /// not of GPUs gives one with no ranks.
     pub fn context(&self) -> KernelContext {
-        self.on_gpu().map_or(KernelContext::zeroed(), GpuRunner::context)
+        self.on_gpu().map_or(KernelContext::zeroed(), |gpu| gpu.context(false))
+    }
+
+    /// [`Self::context`] for a kernel on `stream`. If that is borrowed, a wait that fails stops it.
+    pub fn context_on(&self, stream: &Stream) -> KernelContext {
+        stream.add_user(&self.health);
+        self.on_gpu().map_or(KernelContext::zeroed(), |gpu| gpu.context(stream.is_borrowed()))
     }
 
     /// Compiles a program's own kernels, which may include `symcoll.hpp`. This is a collective call,
     /// since loading code can wait for a kernel that a peer has already started.
     pub fn compile<const N: usize>(&self, source: &str, kernels: [&str; N]) -> Result<[Kernel; N]> {
-        let (gpu, host) = (self.on_gpu()?.gpu, &lock(&self.order).host);
+        let order = self.begin_host_call()?;
+        let (gpu, host) = (self.on_gpu()?.gpu, &order.host);
         let loaded = Module::compile(gpu, source)
             .and_then(|module| kernels.into_iter().map(|name| module.kernel(name)).collect());
         let loaded: Vec<_> = agree(host, loaded)?;

@@ -22,7 +22,7 @@ impl GpuRunner {
     /// The program of call `number`, and how many blocks are to play it.
     pub(super) fn record(
         &self,
-        &Turn { call, number, ref buffers, host, offers, .. }: &Turn,
+        &Turn { call, number, ref buffers, host, offers, stream }: &Turn,
     ) -> Result<(Program, usize)> {
         let (shape, rank, size) = (Shape::new(call, host)?, host.rank(), host.size());
         let plan = self.table.plan(&Call { bytes: shape.longest, ..call.clone() });
@@ -32,7 +32,7 @@ impl GpuRunner {
 
         let op = call.collective.op().unwrap_or(Op::Sum);
         let mut program = Program {
-            context: self.context(),
+            context: self.context(stream.is_borrowed()),
             own_lanes: self.lanes[rank],
             number,
             lane_bytes: LANE as u32,

@@ -3,20 +3,21 @@
 //! A kernel cannot ask whether a peer is alive, and a team cannot see what a kernel found. So a
 //! slow kernel leaves word in host memory, and a thread reads it, and tells the kernel when to stop.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use symcoll_core::{Signature, spawn_quietly};
+use strum::VariantArray;
+use symcoll_core::{Cmp, DType, Signature, Unmet, lock, spawn_quietly};
 use symcoll_cpu::{Group, Site, Vigil};
 use symcoll_device::MAX_RANKS;
 use symcoll_device::calls::OUT_OF_BOUNDS;
 use symcoll_gpu::HostStatus;
 use symcoll_gpu::layout::{NONE, Status, join_signature};
 
-use crate::{Cause, Result};
+use crate::{Cause, Error, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 
@@ -28,11 +29,13 @@ pub(super) struct Watchdog {
 pub(super) struct Watch {
     pub status: HostStatus,
     group: Arc<Group>,
+    has_logged: Mutex<bool>,
 }
 
 impl Watchdog {
     pub fn start(status: HostStatus, group: Arc<Group>) -> Result<Self> {
-        let (watch, (stop, stopped)) = (Arc::new(Watch { status, group }), mpsc::channel());
+        let (watch, (stop, stopped)) =
+            (Arc::new(Watch { status, group, has_logged: false.into() }), mpsc::channel());
         let shared = Arc::clone(&watch);
         let run = move || {
             let mut vigil = Vigil::default();
@@ -58,16 +61,29 @@ impl Drop for Watchdog {
 impl Watch {
     /// The team's failure, after taking in any that a kernel has reported.
     pub fn check(&self) -> Result<()> {
-        if self.status.problem.load(Acquire) != 0 && self.group.check().is_ok() {
+        if self.group.check().is_ok() && self.status.problem.load(Acquire) != 0 {
             self.group.fail(self.site(), self.reported());
         }
         self.group.check().map_err(|halted| {
+            let error = self.group.error(halted);
             // A forked child does not have the status page.
             if !self.group.is_inherited() {
                 self.status.aborted.store(1, Relaxed);
+                self.log_before_trap(&error);
             }
-            self.group.error(halted)
+            error
         })
+    }
+
+    /// The driver's own error will say only that a launch failed.
+    fn log_before_trap(&self, error: &Error) {
+        let mut has_logged = lock(&self.has_logged);
+        if self.status.trap.load(Acquire) == Status::TRAP_PENDING {
+            if !std::mem::replace(&mut *has_logged, true) {
+                self.group.log_fatal(error, "the GPU's context is being failed");
+            }
+            self.status.trap.store(Status::TRAP_LOGGED, Relaxed);
+        }
     }
 
     fn review(&self, vigil: &mut Vigil) {
@@ -93,7 +109,7 @@ impl Watch {
         match self.status.problem.load(Relaxed) {
             Status::TIMEOUT => {
                 let awaited = Vec::from_iter(Some(peer as usize).filter(|&peer| peer < MAX_RANKS));
-                Cause::Timeout { rank, after: self.group.timeout(), awaited }
+                self.group.timed_out(self.site(), awaited, unmet([a, b, c, d, w, x, y]))
             }
             Status::MISMATCH => Cause::mismatch(
                 (rank, Signature(join_signature([a, b, c, d]))),
@@ -107,4 +123,20 @@ impl Watch {
             }
         }
     }
+}
+
+/// Decodes the header's `detail::Unmet`.
+fn unmet([size, is_float, is_signed, cmp, operand, seen, index]: [u64; 7]) -> Option<Unmet> {
+    let is_like = |dtype: &&DType| {
+        let has_sign = !matches!(dtype, DType::U8 | DType::U16 | DType::U32 | DType::U64);
+        (dtype.size() as u64, !dtype.is_integer(), has_sign)
+            == (size, is_float != 0, is_signed != 0)
+    };
+    Some(Unmet {
+        index: (index != NONE).then_some(index as usize),
+        dtype: *DType::VARIANTS.iter().find(is_like)?,
+        cmp: Cmp::from_repr(cmp as usize)?,
+        operand,
+        seen,
+    })
 }

@@ -127,6 +127,7 @@ unsafe extern "C" fn aclrtMemcpy(
     kind: c_int,
 ) -> c_int {
     call("aclrtMemcpy", || {
+        crate::failure::context_outcome()?;
         let transfer = Transfer::new(device::current()?, to, room, from, bytes, kind)?;
         require!(!transfer.touches(Place::Peer), "a peer's memory takes only aclrtMemcpyAsync");
         transfer.count();
@@ -145,6 +146,7 @@ unsafe extern "C" fn aclrtMemcpyAsync(
     stream: Handle,
 ) -> c_int {
     call("aclrtMemcpyAsync", || {
+        crate::failure::context_outcome()?;
         let Stream { device, queue } = Stream::get(stream)?;
         let transfer = Transfer::new(device, to, room, from, bytes, kind)?;
         transfer.count();

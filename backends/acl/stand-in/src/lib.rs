@@ -10,7 +10,7 @@
 //! | `STAND_IN_DEVICES=n` | There are `n` devices, not 8. |
 //! | `STAND_IN_SLOPPY=1` | Floats take the liberties that the reference leaves open. |
 //! | `STAND_IN_CAPTURING` | Every stream claims that it is being captured. |
-//! | `STAND_IN_FAIL=name:nth` | The `nth` call of the function `name` fails. |
+//! | `STAND_IN_FAIL=name:nth` | The `nth` call of the function `name` fails. The name `task` counts tasks as they run. |
 
 mod address_space;
 mod allocation;
@@ -19,6 +19,7 @@ mod call;
 mod copy;
 mod device;
 mod event;
+mod failure;
 mod ledger;
 mod malloc;
 mod operator;

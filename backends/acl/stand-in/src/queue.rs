@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
+use crate::failure;
 use crate::ledger::TASKS;
 
 /// The entries of a stream's queue on an A2 or A3. When they are full, the host waits.
@@ -114,7 +115,9 @@ impl Queue {
                     ..LONGEST_DELAY_MICROSECONDS,
                 )));
             }
-            work();
+            if failure::next_task_runs() {
+                work();
+            }
             let mut state = self.lock();
             state.finished = end;
             let awaited = state.awaited.take_if(|&mut first| first <= end);

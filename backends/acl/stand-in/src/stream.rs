@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::call::{Failure, Out, Result, STREAM_CONTEXT, answer, call, call_to_the_end, require};
 use crate::device::{self, Device, MOST_DEVICES};
+use crate::failure;
 use crate::queue::Queue;
 use crate::registry::{Handle, Registry};
 
@@ -56,7 +57,10 @@ extern "C" fn aclrtDestroyStream(stream: Handle) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtSynchronizeStream(stream: Handle) -> c_int {
-    call_to_the_end("aclrtSynchronizeStream", || Stream::get(stream).map(|it| it.queue.drain()))
+    call_to_the_end("aclrtSynchronizeStream", || {
+        Stream::get(stream)?.queue.drain();
+        failure::task_outcome()
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -68,7 +72,7 @@ extern "C" fn aclrtSynchronizeDevice() -> c_int {
                 stream.queue.drain();
             }
         }
-        Ok(())
+        failure::task_outcome()
     })
 }
 

@@ -34,7 +34,9 @@ impl Word {
     }
 
     fn wait(self, accepts: impl Fn(u64) -> bool) {
-        self.0.wait(|| accepts(self.stored().load(SeqCst) ^ WORD_DIRT));
+        self.0.wait(|| {
+            accepts(self.stored().load(SeqCst) ^ WORD_DIRT) || crate::failure::has_stopped()
+        });
     }
 }
 

@@ -2,64 +2,99 @@
 
 #[cfg(target_arch = "x86_64")]
 use fearless_simd::Simd;
-use symcoll_core::{DType, Scalar, with_type};
+use symcoll_core::{DType, Op, Scalar, with_type};
 
 use crate::lanes::{Accumulator, Lane, map};
+use crate::mean::Averaged;
 use crate::pass::at_level;
 use crate::{Processor, float_mode};
 
-/// Widens `count` elements to their accumulators, and multiplies them by `factor`.
+/// Runs `$body` with `$T` as the lane of an integer average, or else `$otherwise`.
+macro_rules! if_averaged {
+    ($dtype:expr, $op:expr, $T:ident => $body:expr, $otherwise:expr) => {
+        if $op == Op::Avg && $dtype.is_integer() {
+            with_type!($dtype, $T in [
+                I8 Averaged<i8>, U8 Averaged<u8>, I16 Averaged<i16>, U16 Averaged<u16>,
+                I32 Averaged<i32>, U32 Averaged<u32>, I64 Averaged<i64>, U64 Averaged<u64>
+            ] => $body, ())
+        } else {
+            $otherwise
+        }
+    };
+}
+
+/// Widens `count` elements to the accumulators of `op`, and multiplies them by its factor.
 ///
 /// # Safety
 ///
 /// Both sides must hold `count` elements, of any alignment, and be equal or apart.
 pub unsafe fn admit(
     processor: Processor,
-    dtype: DType,
-    factor: f64,
+    (dtype, op): (DType, Op),
     source: *const u8,
     target: *mut u8,
     count: usize,
 ) {
-    let _mode = float_mode::Standard::enter();
-    with_type!(dtype, T => {
-        let factor = <T as Lane>::Wide::from_factor(factor);
+    #[inline(always)]
+    unsafe fn typed<T: Lane>(
+        processor: Processor,
+        ends: (*const u8, *mut u8, usize),
+        scale: impl Fn(T::Wide) -> T::Wide + Copy,
+    ) {
         // SAFETY: the caller vouches for the memory.
         at_level!(processor.0, simd => unsafe {
-            by_block(source, target, count, #[inline(always)] |block| map(T::widen_all(simd, block), #[inline(always)] |lane| lane.times(factor)))
+            by_block(ends, #[inline(always)] |block| map(T::widen_all(simd, block), scale))
         })
-    })
+    }
+    let (_mode, ends) = (float_mode::Standard::enter(), (source, target, count));
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        if_averaged!(dtype, op, T => typed::<T>(processor, ends, |lane| lane), with_type!(dtype, T => {
+            let factor = <T as Lane>::Wide::from_factor(op.factor());
+            typed::<T>(processor, ends, #[inline(always)] |lane| lane.times(factor))
+        }))
+    }
 }
 
-/// Divides `count` accumulators by `divisor`, and narrows them.
+/// Narrows `count` accumulators of `op`, after dividing an average by its number of `inputs`.
 ///
 /// # Safety
 ///
 /// As for [`admit`].
 pub unsafe fn finish(
     processor: Processor,
-    dtype: DType,
-    divisor: usize,
+    (dtype, op): (DType, Op),
+    inputs: usize,
     source: *const u8,
     target: *mut u8,
     count: usize,
 ) {
-    let _mode = float_mode::Standard::enter();
-    // SAFETY: the caller vouches for the memory.
-    with_type!(dtype, T => at_level!(processor.0, simd => unsafe {
-        by_block(source, target, count, #[inline(always)] |block: [<T as Lane>::Wide; BLOCK]| {
-            T::narrow_all(simd, if divisor == 1 { block } else { map(block, #[inline(always)] |lane| lane.divided(divisor)) })
+    unsafe fn typed<T: Lane>(
+        processor: Processor,
+        ends: (*const u8, *mut u8, usize),
+        divisor: Option<usize>,
+    ) {
+        // SAFETY: the caller vouches for the memory.
+        at_level!(processor.0, simd => unsafe {
+            by_block(ends, #[inline(always)] |block: [T::Wide; BLOCK]| match divisor {
+                Some(divisor) => T::narrow_all(simd, map(block, #[inline(always)] |lane| lane.divided(divisor))),
+                None => T::narrow_all(simd, block),
+            })
         })
-    }))
+    }
+    let (_mode, ends) = (float_mode::Standard::enter(), (source, target, count));
+    let divisor = (op == Op::Avg).then_some(inputs);
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        if_averaged!(dtype, op, T => typed::<T>(processor, ends, divisor), with_type!(dtype, T => typed::<T>(processor, ends, divisor)))
+    }
 }
 
 const BLOCK: usize = 32;
 
 #[inline(always)]
 unsafe fn by_block<A: bytemuck::Pod, B>(
-    source: *const u8,
-    target: *mut u8,
-    count: usize,
+    (source, target, count): (*const u8, *mut u8, usize),
     convert: impl Fn([A; BLOCK]) -> [B; BLOCK],
 ) {
     let (source, target, whole) =

@@ -1,29 +1,31 @@
 //! The operators, on one accumulator at a time.
 
+use symcoll_core::Scalar;
+
 use crate::lanes::Accumulator;
 
-/// An operator: `finish(combine(combine(admit(a), admit(b)), admit(c)), 3)`.
-pub trait Fold {
+/// An operator on accumulators `A`: `finish(combine(combine(admit(a), admit(b)), admit(c)), 3)`.
+pub trait Fold<A> {
     #[inline(always)]
-    fn admit<A: Accumulator>(input: A, _factor: A) -> A {
+    fn admit(input: A, _factor: A) -> A {
         input
     }
 
-    fn combine<A: Accumulator>(left: A, right: A) -> A;
+    fn combine(left: A, right: A) -> A;
 
     #[inline(always)]
-    fn finish<A: Accumulator>(total: A, _inputs: usize) -> A {
+    fn finish(total: A, _inputs: usize) -> A {
         total
     }
 }
 
 macro_rules! folds {
-    ($($name:ident |$left:ident, $right:ident| $combine:expr $(, { $extra:item })?;)*) => {$(
+    ($($name:ident: $bound:ident |$left:ident, $right:ident| $combine:expr $(, { $extra:item })?;)*) => {$(
         pub struct $name;
 
-        impl Fold for $name {
+        impl<A: $bound> Fold<A> for $name {
             #[inline(always)]
-            fn combine<A: Accumulator>($left: A, $right: A) -> A {
+            fn combine($left: A, $right: A) -> A {
                 $combine
             }
 
@@ -33,20 +35,20 @@ macro_rules! folds {
 }
 
 folds! {
-    Sum |a, b| a.plus(b);
-    Prod |a, b| a.times(b);
-    Min |a, b| a.least(b);
-    Max |a, b| a.greatest(b);
-    And |a, b| A::from_word(a.to_word() & b.to_word());
-    Or |a, b| A::from_word(a.to_word() | b.to_word());
-    Xor |a, b| A::from_word(a.to_word() ^ b.to_word());
-    Avg |a, b| a.plus(b), {
-        fn finish<A: Accumulator>(total: A, inputs: usize) -> A {
+    Sum: Scalar |a, b| a.plus(b);
+    Prod: Scalar |a, b| a.times(b);
+    Min: Scalar |a, b| a.least(b);
+    Max: Scalar |a, b| a.greatest(b);
+    And: Scalar |a, b| A::from_word(a.to_word() & b.to_word());
+    Or: Scalar |a, b| A::from_word(a.to_word() | b.to_word());
+    Xor: Scalar |a, b| A::from_word(a.to_word() ^ b.to_word());
+    Avg: Accumulator |a, b| a.added(b), {
+        fn finish(total: A, inputs: usize) -> A {
             total.divided(inputs)
         }
     };
-    ScaledSum |a, b| a.plus(b), {
-        fn admit<A: Accumulator>(input: A, factor: A) -> A {
+    ScaledSum: Scalar |a, b| a.plus(b), {
+        fn admit(input: A, factor: A) -> A {
             input.times(factor)
         }
     };

@@ -5,8 +5,14 @@ use fearless_simd::Simd;
 use symcoll_core::{F8E4M3, F8E5M2, Minifloat, Scalar, bf16, f16};
 
 /// A type in which a reduction is carried out.
-pub trait Accumulator: Scalar {
-    fn from_factor(factor: f64) -> Self;
+pub trait Accumulator: Pod {
+    /// The factor of a scaled sum. The accumulators of integer averages have no use for one.
+    fn from_factor(_: f64) -> Self {
+        Self::zeroed()
+    }
+
+    /// The sum, which wraps for integers.
+    fn added(self, other: Self) -> Self;
 
     /// The quotient by a number of ranks, truncated for integers.
     fn divided(self, ranks: usize) -> Self;
@@ -50,6 +56,12 @@ macro_rules! native {
             }
 
             #[inline(always)]
+            fn added(self, other: Self) -> Self {
+                self.plus(other)
+            }
+
+
+            #[inline(always)]
             fn divided(self, $ranks: usize) -> Self {
                 let $total = self;
                 $divide
@@ -72,17 +84,8 @@ macro_rules! native {
     )*)*};
 }
 
-// No processor divides integer vectors, but a float with more bits gives the same quotient.
 native! {
-    i8 u8 i16 u16 => |factor| factor as i64, |total, ranks| {
-        // SAFETY: there is at least one rank, so the quotient is finite and no larger than `total`.
-        unsafe { (f32::from(total) / ranks as f32).to_int_unchecked::<i32>() as Self }
-    };
-    i32 u32 => |factor| factor as i64, |total, ranks| {
-        // SAFETY: as above.
-        unsafe { (f64::from(total) / ranks as f64).to_int_unchecked() }
-    };
-    i64 u64 => |factor| factor as i64, |total, ranks| total / ranks as Self;
+    i8 u8 i16 u16 i32 u32 i64 u64 => |factor| factor as i64, |total, ranks| total / ranks as Self;
     f32 f64 => |factor| factor, |total, ranks| total / ranks as Self;
 }
 

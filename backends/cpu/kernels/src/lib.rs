@@ -6,21 +6,25 @@ mod copy;
 mod float_mode;
 mod fold;
 mod lanes;
+mod mean;
 mod pass;
 mod store;
+mod word;
 
 use std::mem::MaybeUninit;
 
 use fearless_simd::Level;
 use symcoll_core::steps::Combine;
-use symcoll_core::{DType, F8E4M3, F8E5M2, Op, Simd, bf16, f16};
+use symcoll_core::{DType, F8E4M3, F8E5M2, Op, Scalar, Simd, bf16, f16};
 
 pub use convert::{admit, finish};
 pub use copy::{LONG_COPY, copy, prefetch};
 pub use store::finish_streaming;
+pub use word::{load_word, store_word};
 
 use crate::fold::{And, Avg, Max, Min, Or, Prod, ScaledSum, Sum, Xor};
 use crate::lanes::Lane;
+use crate::mean::Averaged;
 use crate::pass::{Body, run};
 
 /// The memory of one pass.
@@ -184,17 +188,20 @@ impl Kernel {
 /// Bodies by [`symcoll_core::OpKind`].
 type Row = [Body; 9];
 
-const fn float<T: Lane>() -> Row {
+const fn float<T: Lane<Wide: Scalar>>() -> Row {
     let none = Kernel::COPY.body;
     let (sum, prod, min, max) = (run::<T, Sum>, run::<T, Prod>, run::<T, Min>, run::<T, Max>);
     [sum, prod, min, max, run::<T, Avg>, run::<T, ScaledSum>, none, none, none]
 }
 
 /// Only comparing and dividing see a sign, so the other bodies are those of the unsigned twin `U`.
-const fn integer<T: Lane, U: Lane>() -> Row {
+const fn integer<T: Lane<Wide: Scalar>, U: Lane<Wide: Scalar>>() -> Row
+where
+    Averaged<T>: Lane,
+{
     let (sum, prod, min, max) = (run::<U, Sum>, run::<U, Prod>, run::<T, Min>, run::<T, Max>);
     let (and, or, xor) = (run::<U, And>, run::<U, Or>, run::<U, Xor>);
-    [sum, prod, min, max, run::<T, Avg>, run::<U, ScaledSum>, and, or, xor]
+    [sum, prod, min, max, run::<Averaged<T>, Avg>, run::<U, ScaledSum>, and, or, xor]
 }
 
 /// Rows by [`DType`].

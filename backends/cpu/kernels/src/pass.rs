@@ -54,7 +54,7 @@ fn aligned_start(pass: &Pass, element: usize) -> usize {
 /// # Safety
 ///
 /// As for [`Kernel::run`](crate::Kernel::run).
-pub unsafe fn run<T: Lane, F: Fold>(level: Level, pass: &Pass, factor: f64) {
+pub unsafe fn run<T: Lane, F: Fold<T::Wide>>(level: Level, pass: &Pass, factor: f64) {
     let factor = T::Wide::from_factor(factor);
     // SAFETY: the caller vouches for `start..end`, and each loop stays within it.
     at_level!(level, simd => unsafe {
@@ -76,7 +76,7 @@ pub unsafe fn run<T: Lane, F: Fold>(level: Level, pass: &Pass, factor: f64) {
 /// [`reduce`], if there are two sources and `M` plain targets. With those as constants the loop is
 /// so short that many more cache misses overlap.
 #[inline(always)]
-unsafe fn reduce_pair<T: Lane, F: Fold, const M: usize>(
+unsafe fn reduce_pair<T: Lane, F: Fold<T::Wide>, const M: usize>(
     simd: impl Simd,
     pass: &Pass,
     factor: T::Wide,
@@ -97,7 +97,7 @@ unsafe fn reduce_pair<T: Lane, F: Fold, const M: usize>(
 
 /// Reduces as many blocks of `N` elements as fit in `at..end`, and returns where it stopped.
 #[inline(always)]
-unsafe fn reduce<T: Lane, F: Fold, const N: usize>(
+unsafe fn reduce<T: Lane, F: Fold<T::Wide>, const N: usize>(
     simd: impl Simd,
     pass: &Pass,
     factor: T::Wide,
@@ -141,7 +141,7 @@ unsafe fn reduce<T: Lane, F: Fold, const N: usize>(
 }
 
 #[inline(always)]
-unsafe fn admit<T: Lane, F: Fold, const N: usize>(
+unsafe fn admit<T: Lane, F: Fold<T::Wide>, const N: usize>(
     simd: impl Simd,
     source: *const u8,
     factor: T::Wide,

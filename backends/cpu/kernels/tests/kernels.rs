@@ -75,3 +75,49 @@ fn every_kernel_agrees_with_the_reference() {
         }
     }
 }
+
+#[test]
+fn integer_averages_of_the_most_ranks_are_exact() {
+    let (processor, mut random) = (Processor::detect(Simd::Avx512), fastrand::Rng::with_seed(2));
+    for &dtype in DType::VARIANTS.iter().filter(|dtype| dtype.is_integer()) {
+        for ranks in [2, 3, 127, 128, 129, 1023, 1024] {
+            // Each element is near an extreme of the type, where sums overflow and floats round.
+            let element = |top: u8, rest: u8, low: u8| {
+                let mut bytes = vec![rest; dtype.size()];
+                bytes[dtype.size() - 1] = top;
+                bytes[0] ^= low;
+                bytes
+            };
+            let extremes = [(0xff, 0xff), (0x7f, 0xff), (0x80, 0), (0, 0)].repeat(40);
+            let mut input = || {
+                Vec::from_iter(
+                    extremes.iter().flat_map(|&(top, rest)| element(top, rest, random.u8(..2))),
+                )
+            };
+            let inputs = Vec::from_iter((0..ranks).map(|_| input()));
+            let inputs = Vec::from_iter(inputs.iter().map(Vec::as_slice));
+            let mut mean = vec![0; inputs[0].len()];
+            Kernel::new(dtype, Op::Avg).apply(
+                processor,
+                Combine::Reduce,
+                &inputs,
+                &mut [&mut mean],
+            );
+            assert_eq!(mean, reference::reduce(dtype, Op::Avg, &inputs), "{ranks} x {dtype}");
+        }
+    }
+}
+
+#[test]
+fn a_word_access_touches_only_its_own_bytes() {
+    for (bytes, mask) in [(1, 0xff), (2, 0xffff), (4, 0xffff_ffff), (8, u64::MAX)] {
+        let (mut memory, word) = (u64::MAX, 0x0102_0304_0506_0708);
+        let address = (&raw mut memory).cast();
+        // SAFETY: `memory` has eight aligned bytes.
+        let loaded = unsafe {
+            symcoll_kernels::store_word(address, bytes, word);
+            symcoll_kernels::load_word(address, bytes)
+        };
+        assert_eq!((loaded, memory), (word & mask, word | !mask));
+    }
+}

@@ -18,10 +18,13 @@ pub fn budget() -> Budget {
     let bytes = |name| field(&info, name).map_or(usize::MAX, |kibibytes| kibibytes << 10);
     let host = Budget { total: bytes("MemTotal:"), available: bytes("MemAvailable:") };
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    groups.lines().flat_map(group_budgets).fold(host, |least, budget| Budget {
-        total: least.total.min(budget.total),
-        available: least.available.min(budget.available),
-    })
+    groups.lines().flat_map(|line| group_budgets(Path::new("/sys/fs/cgroup"), line)).fold(
+        host,
+        |least, budget| Budget {
+            total: least.total.min(budget.total),
+            available: least.available.min(budget.available),
+        },
+    )
 }
 
 /// Refuses a demand for `total` bytes, of which `remaining` have yet to be taken.
@@ -37,23 +40,28 @@ pub(crate) fn check(total: usize, remaining: usize) -> io::Result<()> {
 }
 
 /// The limits of the group on one line of `/proc/self/cgroup`, and of the groups above it.
-fn group_budgets(line: &str) -> Vec<Budget> {
-    let (root, [limit, usage, cache], group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+/// The kernel evicts a group's page cache, active or not, before it kills a process.
+fn group_budgets(mount: &Path, line: &str) -> Vec<Budget> {
+    let (root, [limit, usage], reclaimable, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..]
+    {
         [_, "", group] => {
-            ("/sys/fs/cgroup", ["memory.max", "memory.current", "inactive_file"], group)
+            ("", ["memory.max", "memory.current"], ["active_file ", "inactive_file "], group)
         }
         [_, "memory", group] => (
-            "/sys/fs/cgroup/memory",
-            ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"],
+            "memory",
+            ["memory.limit_in_bytes", "memory.usage_in_bytes"],
+            ["total_active_file ", "total_inactive_file "],
             group,
         ),
         _ => return Vec::new(),
     };
     let budget = |group: &Path| {
-        let read = |file| fs::read_to_string(Path::new(root).join(group).join(file)).ok();
+        let read = |file| fs::read_to_string(mount.join(root).join(group).join(file)).ok();
         let number = |file| read(file)?.trim().parse::<usize>().ok();
         let total = number(limit)?;
-        let used = number(usage)?.saturating_sub(field(&read("memory.stat")?, cache)?);
+        let statistics = read("memory.stat").unwrap_or_default();
+        let cache = reclaimable.iter().filter_map(|name| field(&statistics, name)).sum();
+        let used = number(usage)?.saturating_sub(cache);
         Some(Budget { total, available: total.saturating_sub(used) })
     };
     Path::new(group.trim_start_matches('/')).ancestors().filter_map(budget).collect()
@@ -61,4 +69,35 @@ fn group_budgets(line: &str) -> Vec<Budget> {
 
 fn field(table: &str, name: &str) -> Option<usize> {
     table.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_container_s_page_cache_counts_as_free() {
+        let mount = std::env::temp_dir().join(format!("symcoll-cgroup-{}", std::process::id()));
+        for (file, text) in [
+            ("job/memory.max", "1000\n"),
+            ("job/memory.current", "990\n"),
+            (
+                "job/memory.stat",
+                "anon 90\nfile 900\nshmem 100\ninactive_file 300\nactive_file 500\n",
+            ),
+            ("memory/job/memory.limit_in_bytes", "1000\n"),
+            ("memory/job/memory.usage_in_bytes", "990\n"),
+            (
+                "memory/job/memory.stat",
+                "active_file 1\ntotal_inactive_file 300\ntotal_active_file 500\n",
+            ),
+        ] {
+            fs::create_dir_all(mount.join(file).parent().unwrap()).unwrap();
+            fs::write(mount.join(file), text).unwrap();
+        }
+        let available =
+            ["0::/job", "4:memory:/job"].map(|line| group_budgets(&mount, line)[0].available);
+        fs::remove_dir_all(mount).unwrap();
+        assert_eq!(available, [810; 2]);
+    }
 }

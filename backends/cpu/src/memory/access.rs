@@ -1,7 +1,7 @@
 //! Puts, gets and atomics on one part of a block, from this host or on behalf of another.
 
 use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::pod_read_unaligned as word;
 use symcoll_core::{Atomic, Update};
@@ -31,15 +31,13 @@ impl Block {
     ) {
         let bytes = self.region(seat).part(offset, source.len());
         // One element goes in one store, so that a wait on it never sees half, or sees it twice.
-        match (source, offset & source.len().wrapping_sub(1), muscle) {
-            (&[a], 0, _) => bytes.get::<AtomicU8>(0).store(a, Release),
-            (&[a, b], 0, _) => bytes.get::<AtomicU16>(0).store(u16::from_ne_bytes([a, b]), Release),
-            (&[_, _, _, _], 0, _) => bytes.get::<AtomicU32>(0).store(word(source), Release),
-            (_, 0, _) if source.len() == 8 => {
-                bytes.get::<AtomicU64>(0).store(word(source), Release)
-            }
-            (_, _, Some(muscle)) => muscle.copy(bytes, Region::readable(source)),
-            (_, _, None) => bytes.copy_from(Region::readable(source)),
+        match (source.len(), bytes.is_word(), muscle) {
+            (1, true, _) => bytes.store(source[0].into()),
+            (2, true, _) => bytes.store(word::<u16>(source).into()),
+            (4, true, _) => bytes.store(word::<u32>(source).into()),
+            (_, true, _) => bytes.store(word(source)),
+            (_, false, Some(muscle)) => muscle.copy(bytes, Region::readable(source)),
+            (_, false, None) => bytes.copy_from(Region::readable(source)),
         }
     }
 

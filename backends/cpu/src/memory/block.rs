@@ -2,9 +2,12 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use symcoll_core::{Error, Result};
 
+use super::fork::{self, Pages};
 use super::{Heap, Mapping, Region, Reservation};
 
 /// One rank's hold on a symmetric allocation. Dropping it never waits.
@@ -18,12 +21,15 @@ pub struct Block {
     bytes: usize,
     /// Bytes that each part takes from its heap.
     length: usize,
+    is_unconfirmed: bool,
 }
 
 struct Part {
     start: *mut u8,
     job_seat: usize,
     offset: usize,
+    /// Whether the program has its address.
+    is_exposed: AtomicBool,
 }
 
 // SAFETY: the pointers are into shared mappings, which every thread may use alike.
@@ -48,10 +54,17 @@ impl Reservation {
         let part = |&(job_seat, offset): &(usize, usize)| {
             let region = self.heap.region(job_seat, offset..offset + self.range.len());
             let start = region.map_err(|error| Error::Exhausted(error.to_string()))?.start();
-            Ok(Part { start, job_seat, offset })
+            Ok(Part { start, job_seat, offset, is_exposed: false.into() })
         };
         let parts = parts.iter().map(part).collect::<Result<_>>()?;
-        Ok(Block { key: 0, parts, bytes: self.bytes, length: self.range.len(), heap: self.heap })
+        Ok(Block {
+            key: 0,
+            parts,
+            bytes: self.bytes,
+            length: self.range.len(),
+            is_unconfirmed: false,
+            heap: self.heap,
+        })
     }
 }
 
@@ -70,6 +83,36 @@ impl Block {
     /// Bytes in each part.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Marks a block whose allocation failed here, but may have succeeded on some peers. The others
+    /// may have reused their offsets, so dropping it touches no peer's part.
+    pub fn unconfirmed(mut self) -> Self {
+        self.is_unconfirmed = true;
+        self
+    }
+
+    /// [`Self::address`], for the program's own use. A forked child then gets a copy of the part.
+    pub fn expose(&self, member: usize) -> *mut u8 {
+        let Part { start, job_seat, is_exposed, .. } = &self.parts[member];
+        if !is_exposed.load(Relaxed) {
+            let kind = if self.heap.is_own(*job_seat) { Pages::Own } else { Pages::Peer };
+            fork::watch(start.expose_provenance()..start.addr() + self.length, kind);
+            is_exposed.store(true, Relaxed);
+        }
+        *start
+    }
+
+    /// Undoes [`Self::expose`].
+    pub(super) fn conceal(&self, member: usize) {
+        if self.parts[member].is_exposed.swap(false, Relaxed) {
+            fork::forget(self.parts[member].start.addr());
+        }
+    }
+
+    /// Where a seat's part lies in that rank's heap.
+    pub(crate) fn offset(&self, member: usize) -> usize {
+        self.parts[member].offset
     }
 
     /// The address of a seat's part in this process.
@@ -103,10 +146,13 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if !self.heap.is_inherited() {
-            let range = |part: &Part| (part.job_seat, part.offset..part.offset + self.length);
-            self.heap.release(&Vec::from_iter(self.parts.iter().map(range)));
+        if self.heap.is_inherited() {
+            return;
         }
+        (0..self.seats()).for_each(|member| self.conceal(member));
+        let range = |part: &Part| (part.job_seat, part.offset..part.offset + self.length);
+        let parts = Vec::from_iter(self.parts.iter().map(range));
+        if self.is_unconfirmed { self.heap.write_off(&parts) } else { self.heap.release(&parts) }
     }
 }
 
@@ -119,6 +165,7 @@ pub struct Exclusive {
 impl Exclusive {
     /// Every member must make its hold on `block` exclusive, without having used it.
     pub fn new(block: Block, own: usize) -> Self {
+        block.expose(own);
         Self { block, own }
     }
 

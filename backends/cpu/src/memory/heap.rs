@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
 
 use rustix::param::page_size;
 use symcoll_core::arena::{Arena, SEGMENTS, segment_of, segment_range};
@@ -20,15 +21,13 @@ use crate::host;
 /// Pages are committed this many bytes at a time, with a look at what the host has left between.
 const COMMIT_STEP: usize = 32 << 20;
 
-/// Below this many bytes, looking would take longer than committing.
-const CHECKED: usize = 2 << 20;
+/// A look takes longer than a small allocation, so one is good for this long, and this many bytes.
+const CHECK_LASTS: (Duration, usize) = (Duration::from_millis(1), 2 << 20);
 
 pub struct Heap {
     file: Arc<SharedFile>,
     /// Its seat in the job. So is every other rank here.
     rank: usize,
-    /// What messages call it.
-    world_rank: usize,
     limit: Option<usize>,
     generation: u32,
     /// By rank, then by segment.
@@ -46,8 +45,15 @@ struct Books {
     arena: Arena,
     /// Blocks that this rank has dropped, and some peer has not, each with its members' job ranks.
     dropped: Vec<(Range<usize>, Vec<usize>)>,
-    /// Pages that are private to this process for good.
+    /// Pages that are private to this process until their block is dropped.
     detached: Vec<Range<usize>>,
+    /// Offsets that a peer in a failed call may still write, each with the offset of that team's own
+    /// block. Once every member has dropped that block, no such call is under way.
+    late_writes: Vec<(usize, usize)>,
+    /// Bytes whose offsets stay taken although their pages have been freed.
+    written_off: usize,
+    /// When the host last had enough memory, and the bytes that have been committed since.
+    last_check: Option<(Instant, usize)>,
 }
 
 /// This rank's part of an allocation that its peers have yet to agree to.
@@ -67,14 +73,16 @@ impl Reservation {
 
     /// Frees a reservation that no peer will use.
     pub fn cancel(self) {
-        self.heap.free(&mut self.heap.books(), self.range.clone());
+        // Nothing has written the pages, so they are zero even if this fails.
+        let _ = self.heap.discard(self.heap.rank, self.range.clone());
+        self.heap.books().arena.free(self.range);
     }
 }
 
 impl Heap {
     pub fn new(
         file: Arc<SharedFile>,
-        (rank, world_rank): (usize, usize),
+        rank: usize,
         size: usize,
         limit: Option<usize>,
         has_ended: HasEnded,
@@ -84,7 +92,6 @@ impl Heap {
         Self {
             file,
             rank,
-            world_rank,
             limit,
             generation: fork::generation(),
             segments,
@@ -100,13 +107,16 @@ impl Heap {
         self.generation != fork::generation()
     }
 
+    pub(super) fn is_own(&self, rank: usize) -> bool {
+        rank == self.rank
+    }
+
     /// Sets aside `bytes` of zeroed pages, as `members` ranks of this host are each doing.
+    ///
+    /// An error's message lacks its subject, which is this rank in whatever team is allocating.
     pub fn reserve(self: &Arc<Self>, bytes: usize, members: usize) -> Result<Reservation> {
         let refuse = |reason: &dyn std::fmt::Display| {
-            let rank = self.world_rank;
-            Error::Exhausted(format!(
-                "rank {rank} needs {bytes} bytes of symmetric memory: {reason}"
-            ))
+            Error::Exhausted(format!("needs {bytes} bytes of symmetric memory: {reason}"))
         };
         if bytes > MAX_ALLOCATION {
             return Err(refuse(&format_args!("one allocation holds {MAX_ALLOCATION} at most")));
@@ -115,7 +125,7 @@ impl Heap {
         let range = {
             let mut books = self.books();
             self.reclaim(&mut books);
-            let used = books.arena.used();
+            let used = books.arena.used() - books.written_off;
             if let Some(limit) = self.limit.filter(|&limit| used + length > limit) {
                 return Err(refuse(&format_args!(
                     "SYMCOLL_MEMORY_LIMIT is {limit}, and {used} are in use"
@@ -152,13 +162,15 @@ impl Heap {
         (!is_detached).then_some(offset)
     }
 
-    /// Puts the pages under `region` out of every peer's reach, for good.
-    pub fn detach(&self, region: Region) -> io::Result<()> {
+    /// Puts the pages under `region` out of every peer's reach, after a failed call on the team whose
+    /// own block is at the offset `team`.
+    pub fn detach(&self, region: Region, team: usize) -> io::Result<()> {
         let Some(offset) = self.offset_of(region) else { return Ok(()) };
         let page = page_size();
         let pages = offset / page * page..(offset + region.len()).next_multiple_of(page);
         let mut books = self.books();
         self.has_detached.store(true, SeqCst);
+        books.late_writes.push((offset, team));
         // Mapping a private page again would bring back what peers have written since.
         let is_shared = |at: &usize| !books.detached.iter().any(|done| done.contains(at));
         let fresh: Vec<_> = pages.step_by(page).filter(is_shared).collect();
@@ -175,10 +187,17 @@ impl Heap {
     /// member to do so frees a part's pages, and its owner reuses the offsets when it next looks.
     pub(super) fn release(&self, parts: &[(usize, Range<usize>)]) {
         let Some(own) = parts.iter().position(|part| part.0 == self.rank) else { return };
+        // A detached last page would hide the peers' releases.
+        let is_stuck = |pages: &mut Range<usize>| {
+            !parts[own].1.contains(&pages.start)
+                || self
+                    .mapping(self.rank, pages.clone())
+                    .and_then(|(mapping, part)| mapping.attach(part))
+                    .is_err()
+        };
+        self.books().detached.retain_mut(is_stuck);
         for (rank, range) in parts {
-            let discard = || {
-                drop(self.file.discard(self.in_file(*rank, range.start..range.end - page_size())))
-            };
+            let discard = || drop(self.discard(*rank, range.start..range.end - page_size()));
             self.releases(*rank, range)
                 .into_iter()
                 .for_each(|releases| releases.add(own, parts.len(), discard));
@@ -188,26 +207,46 @@ impl Heap {
         self.reclaim(&mut books);
     }
 
+    /// Frees the pages of this rank's part of an unconfirmed block, and keeps its offsets from reuse.
+    /// The first page stays, since a team's has the flag which says that this rank has left.
+    pub(super) fn write_off(&self, parts: &[(usize, Range<usize>)]) {
+        for (_, own) in parts.iter().filter(|part| part.0 == self.rank) {
+            let _ = self.discard(self.rank, own.start + page_size()..own.end);
+            self.books().written_off += own.len();
+        }
+    }
+
+    fn discard(&self, rank: usize, range: Range<usize>) -> io::Result<()> {
+        self.file.discard(self.in_file(rank, range))
+    }
+
     fn releases(&self, rank: usize, block: &Range<usize>) -> io::Result<&Releases> {
         Ok(self.region(rank, block.end - size_of::<Releases>()..block.end)?.get(0))
     }
 
+    /// Reuses the blocks that no peer will touch again.
     fn reclaim(&self, books: &mut Books) {
-        let is_released = |(block, members): &mut (Range<usize>, Vec<usize>)| {
+        let Books { arena, dropped, detached, late_writes, .. } = books;
+        let is_released = |(block, members): &(Range<usize>, Vec<usize>)| {
             let has_ended = |member: usize| (self.has_ended)(members[member]);
             self.releases(self.rank, block)
                 .is_ok_and(|releases| releases.is_complete(members.len(), has_ended))
         };
-        for (block, _) in Vec::from_iter(books.dropped.extract_if(.., is_released)) {
-            self.free(books, block);
-        }
-    }
-
-    fn free(&self, books: &mut Books, block: Range<usize>) {
-        let is_detached = books.detached.iter().any(|pages| block.contains(&pages.start));
-        // Discarding is what makes the next allocation zero.
-        if self.file.discard(self.in_file(self.rank, block.clone())).is_ok() && !is_detached {
-            books.arena.free(block);
+        let mut released = Vec::from_iter(dropped.extract_if(.., |entry| is_released(entry)));
+        late_writes.retain(|&(_, team)| released.iter().all(|(block, _)| block.start != team));
+        let is_unsafe = |(block, _): &mut (Range<usize>, _)| {
+            let offsets = late_writes.iter().map(|write| write.0);
+            offsets.chain(detached.iter().map(|pages| pages.start)).any(|at| block.contains(&at))
+        };
+        dropped.extend(released.extract_if(.., is_unsafe));
+        for (block, _) in released {
+            // The next allocation must be zero. Some sandboxes refuse to punch holes.
+            let cleared = self
+                .discard(self.rank, block.clone())
+                .or_else(|_| self.region(self.rank, block.clone()).map(Region::clear));
+            if cleared.is_ok() {
+                arena.free(block);
+            }
         }
     }
 
@@ -215,12 +254,20 @@ impl Heap {
     fn commit(&self, range: Range<usize>, members: usize) -> io::Result<()> {
         for start in range.clone().step_by(COMMIT_STEP) {
             let step = start..range.end.min(start + COMMIT_STEP);
-            if range.len() >= CHECKED {
+            let recent = self
+                .books()
+                .last_check
+                .take()
+                .map(|(at, taken)| (at, taken + step.len() * members));
+            let recent =
+                recent.filter(|&(at, taken)| at.elapsed() < CHECK_LASTS.0 && taken < CHECK_LASTS.1);
+            if recent.is_none() {
                 host::memory::check(
                     range.len() * members,
                     range.end - start + step.len() * members,
                 )?;
             }
+            self.books().last_check = recent.or(Some((Instant::now(), step.len() * members)));
             self.file.commit(self.in_file(self.rank, step))?;
         }
         Ok(())

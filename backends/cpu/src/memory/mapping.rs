@@ -12,37 +12,14 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 use super::{Region, SharedFile, fork};
 
 pub struct Mapping {
-    pub(super) view: View,
-    /// Owns the addresses, and unmaps them.
-    _addresses: MmapRaw,
-}
-
-/// Which bytes of a file lie at which addresses.
-#[derive(Clone)]
-pub(super) struct View {
     file: Arc<SharedFile>,
-    pub(super) address: usize,
+    /// Which bytes of the file it holds.
     bytes: Range<usize>,
+    addresses: MmapRaw,
 }
 
-impl View {
-    /// Maps `part` of the view afresh, as private.
-    ///
-    /// # Safety
-    ///
-    /// The addresses must belong to this view's [`Mapping`].
-    pub(super) unsafe fn make_private(&self, part: Range<usize>) -> io::Result<()> {
-        // SAFETY: only the mapping's own addresses are replaced, and with the same bytes.
-        unsafe {
-            self.map(
-                self.address + part.start,
-                part,
-                MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE,
-            )
-        }
-    }
-
-    /// Maps `part` of the view at `address`.
+impl Mapping {
+    /// Maps `part` of the same bytes at `address`.
     ///
     /// # Safety
     ///
@@ -70,12 +47,6 @@ impl View {
         Ok(())
     }
 
-    pub(super) fn whole(&self) -> Range<usize> {
-        0..self.bytes.len()
-    }
-}
-
-impl Mapping {
     /// Maps `bytes` of `file`. Only those that have been committed may be touched.
     pub fn new(file: &Arc<SharedFile>, bytes: Range<usize>) -> io::Result<Self> {
         let addresses = MmapOptions::new()
@@ -84,26 +55,30 @@ impl Mapping {
             .map_raw(file.as_fd().as_raw_fd())?;
         // A core dump would otherwise fill in every page that was never committed.
         addresses.advise(Advice::DontDump)?;
-        let view = View {
-            file: Arc::clone(file),
-            address: addresses.as_mut_ptr().expose_provenance(),
-            bytes,
-        };
-        fork::watch(&view);
-        Ok(Self { view, _addresses: addresses })
+        let start = addresses.as_ptr().addr();
+        fork::watch_mapping(start..start + bytes.len());
+        Ok(Self { file: Arc::clone(file), bytes, addresses })
     }
 
     #[inline(always)]
     pub fn region(&self) -> Region<'_> {
-        let start = std::ptr::with_exposed_provenance_mut(self.view.address);
         // SAFETY: the bytes stay mapped until `self` is dropped.
-        unsafe { Region::from_raw(start, self.view.bytes.len()) }
+        unsafe { Region::from_raw(self.addresses.as_mut_ptr(), self.addresses.len()) }
+    }
+
+    /// Undoes [`Self::detach`]. The private contents are lost.
+    pub fn attach(&self, part: Range<usize>) -> io::Result<()> {
+        self.remap(part, MapFlags::MAP_SHARED)
+    }
+
+    fn remap(&self, part: Range<usize>, flags: MapFlags) -> io::Result<()> {
+        // SAFETY: only this mapping's own addresses are replaced, and with the same bytes of the file.
+        unsafe { self.map(self.addresses.as_ptr().addr() + part.start, part, flags) }
     }
 
     /// Makes the pages of `part` private, with their contents, so that no peer's write reaches them.
     pub fn detach(&self, part: Range<usize>) -> io::Result<()> {
-        // SAFETY: the addresses are this mapping's own.
-        unsafe { self.view.make_private(part.clone()) }?;
+        self.remap(part.clone(), MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE)?;
         // A private page follows the file until it is written.
         for page in part.step_by(rustix::param::page_size()) {
             let address = self.region().part(page, 1).start();
@@ -124,6 +99,6 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        fork::forget(&self.view);
+        fork::forget_mapping(self.addresses.as_ptr().addr());
     }
 }

@@ -10,6 +10,7 @@ mod mover;
 mod overlay;
 mod region;
 mod releases;
+mod snapshot;
 mod workbench;
 
 pub use block::{Block, Exclusive};

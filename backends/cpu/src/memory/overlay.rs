@@ -2,14 +2,13 @@
 
 use std::io;
 use std::ops::Range;
-use std::ptr::{NonNull, with_exposed_provenance_mut};
 use std::sync::Arc;
 
-use memmap2::MmapMut;
-use nix::sys::mman::{MRemapFlags, MapFlags, mremap};
+use nix::sys::mman::MapFlags;
 use symcoll_core::{Error, Result};
 
-use super::{Block, Region, fork};
+use super::snapshot::{Snapshot, region};
+use super::{Block, fork};
 
 /// Pages turn private this many bytes at a time, so that they never take twice their memory.
 const STEP: usize = 32 << 20;
@@ -44,18 +43,18 @@ impl Overlay {
         unsafe {
             block.region(seat).part(0, pages.len()).copy_from(region(&pages));
             mapping
-                .view
                 .map(pages.start, start..start + pages.len(), MapFlags::MAP_SHARED)
                 .map_err(refused)?;
         }
-        fork::watch_overlay(pages.clone());
+        block.conceal(seat);
+        fork::watch(pages.clone(), fork::Pages::Overlay);
         Ok(Self { pages, block, seat })
     }
 }
 
 impl Drop for Overlay {
     fn drop(&mut self) {
-        fork::forget_overlay(&self.pages);
+        fork::forget(self.pages.start);
         for start in self.pages.clone().step_by(STEP) {
             let step = start..self.pages.end.min(start + STEP);
             let shared = self.block.region(self.seat).part(start - self.pages.start, step.len());
@@ -69,47 +68,4 @@ impl Drop for Overlay {
             }
         }
     }
-}
-
-/// A private copy of an overlay's pages.
-pub(super) struct Snapshot {
-    copy: MmapMut,
-    address: usize,
-}
-
-impl Snapshot {
-    /// # Safety
-    ///
-    /// `pages` must be an overlay's.
-    pub unsafe fn of(pages: &Range<usize>) -> io::Result<Self> {
-        let mut copy = MmapMut::map_anon(pages.len())?;
-        // SAFETY: an overlay's pages are mapped.
-        Region::writable(&mut copy).copy_from(unsafe { region(pages) });
-        Ok(Self { copy, address: pages.start })
-    }
-
-    /// Moves it to where the pages are.
-    ///
-    /// # Safety
-    ///
-    /// Whatever has been written to them since must be of no use to this process.
-    pub unsafe fn replace(mut self) -> io::Result<()> {
-        let (copy, length) = (NonNull::from(&mut self.copy[0]).cast(), self.copy.len());
-        let (flags, target) = (
-            MRemapFlags::MREMAP_MAYMOVE | MRemapFlags::MREMAP_FIXED,
-            NonNull::new(with_exposed_provenance_mut(self.address)),
-        );
-        // SAFETY: the caller vouches for the pages, and the copy's old addresses are forgotten.
-        unsafe { mremap(copy, length, length, flags, target) }?;
-        std::mem::forget(self.copy);
-        Ok(())
-    }
-}
-
-/// # Safety
-///
-/// `pages` must be mapped for `'a`.
-unsafe fn region<'a>(pages: &Range<usize>) -> Region<'a> {
-    // SAFETY: the caller vouches for them.
-    unsafe { Region::from_raw(with_exposed_provenance_mut(pages.start), pages.len()) }
 }

@@ -104,6 +104,36 @@ impl<'a> Region<'a> {
         unsafe { symcoll_kernels::copy(self.start, source.start, self.length) };
     }
 
+    /// The whole region, which is one aligned word of up to 8 bytes, read at once.
+    #[inline(always)]
+    pub fn load(self) -> u64 {
+        assert!(self.is_word());
+        // SAFETY: the word is mapped and aligned.
+        unsafe { symcoll_kernels::load_word(self.start, self.length) }
+    }
+
+    /// The reverse of [`Self::load`].
+    #[inline(always)]
+    pub fn store(self, word: u64) {
+        assert!(self.is_word());
+        // SAFETY: the word is mapped and aligned.
+        unsafe { symcoll_kernels::store_word(self.start, self.length, word) }
+    }
+
+    #[inline(always)]
+    pub fn is_word(self) -> bool {
+        matches!(self.length, 1 | 2 | 4 | 8) && self.start.addr() & (self.length - 1) == 0
+    }
+
+    /// Fills it with zeros.
+    pub fn clear(self) {
+        static ZEROS: [u8; 4096] = [0; 4096];
+        for offset in (0..self.length).step_by(ZEROS.len()) {
+            let zeros = &ZEROS[..ZEROS.len().min(self.length - offset)];
+            self.part(offset, zeros.len()).copy_from(Region::readable(zeros));
+        }
+    }
+
     /// Starts to fetch the cache line at `offset`.
     #[inline(always)]
     pub fn prefetch(self, offset: usize) {

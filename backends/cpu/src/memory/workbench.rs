@@ -72,13 +72,12 @@ impl<'a> Workbench<'a> {
     /// Turns inputs into accumulators.
     pub fn admit(&self, source: Piece, target: Piece) {
         let count = source.bytes / self.dtype.size();
-        let target = self.target(target).part(0, count * self.dtype.accumulator().size());
+        let target = self.target(target).part(0, source.bytes * self.op.accumulator(self.dtype).1);
         // SAFETY: both regions hold `count` elements.
         unsafe {
             admit(
                 self.processor,
-                self.dtype,
-                self.op.factor(),
+                (self.dtype, self.op),
                 self.source(source).start(),
                 target.start(),
                 count,
@@ -88,18 +87,18 @@ impl<'a> Workbench<'a> {
 
     /// Turns the accumulated total of so many `inputs` into results.
     pub fn finish(&self, source: Piece, target: Piece, inputs: usize) {
-        let divisor = if self.op == Op::Avg { inputs } else { 1 };
-        if divisor == 1 && self.dtype.accumulator() == self.dtype {
+        let (_, width) = self.op.accumulator(self.dtype);
+        if self.op != Op::Avg && width == 1 {
             return self.copy(source, target);
         }
         let count = target.bytes / self.dtype.size();
-        let source = self.source(source).part(0, count * self.dtype.accumulator().size());
+        let source = self.source(source).part(0, target.bytes * width);
         // SAFETY: both regions hold `count` elements.
         unsafe {
             finish(
                 self.processor,
-                self.dtype,
-                divisor,
+                (self.dtype, self.op),
+                inputs,
                 source.start(),
                 self.target(target).start(),
                 count,
@@ -120,7 +119,8 @@ impl<'a> Workbench<'a> {
         };
         // SAFETY: every region holds the target's bytes.
         unsafe {
-            Kernel::new(self.dtype.accumulator(), self.op.partial()).run(self.processor, &pass)
+            Kernel::new(self.op.accumulator(self.dtype).0, self.op.partial())
+                .run(self.processor, &pass)
         }
     }
 }

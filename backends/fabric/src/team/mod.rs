@@ -156,10 +156,17 @@ impl Abroad for Team {
         self.with(|book, _| {
             let is_late = |&member: &usize| {
                 member != self.node.rank
-                    && book.peers.get(&member).is_none_or(|peer| peer.began < book.call)
+                    && book
+                        .peers
+                        .get(&member)
+                        .is_none_or(|peer| peer.began.max(peer.held_up) < book.call)
             };
             (0..self.world_ranks.len()).filter(|&rank| is_late(&self.world_ranks[rank])).collect()
         })
+    }
+
+    fn set_waiting(&self, is_waiting: bool) {
+        self.with(|book, _| book.is_waiting = is_waiting);
     }
 
     fn send(

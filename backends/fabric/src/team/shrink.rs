@@ -3,7 +3,11 @@
 //! The *chair* is the lowest rank that is still there. Each member answers the chair, which decides
 //! once all have answered, gone or outlasted the timeout. If the chair goes, they answer the next. A
 //! member that has heard a decision passes it on instead, so no later chair can decide otherwise.
+//!
+//! Ranks beyond a cut link may be doing the same. So a member uses the decision only once a quorum
+//! has passed it on: a majority of the ranks that may be running, or the half with the lowest rank.
 
+use std::cmp::Reverse;
 use std::time::Instant;
 
 use symcoll_core::rendezvous::{JobId, TICK};
@@ -66,12 +70,7 @@ impl Team {
                     wire.send(self.world_ranks[chair], self.kind(News::Shrinking { offset }), &[])
                 });
             }
-            if (self.node.settings.interrupted)() {
-                let (call, team, cause) =
-                    ("shrink".into(), group.name().into(), Cause::Interrupted { rank: me });
-                return Err(Error::Team(Box::new(Failure { call, sequence: None, team, cause })));
-            }
-            std::thread::sleep((since.elapsed() / 8).min(TICK));
+            self.pause(group, since)?;
         };
         let bytes = postcard::to_allocvec(&decision).unwrap_or_default();
         let others = Vec::from_iter((0..group.size()).filter(|&rank| rank != me && !is_lost(rank)));
@@ -85,7 +84,52 @@ impl Team {
             .into_iter()
             .filter(|&rank| group.seat_of(rank).is_some())
             .for_each(|rank| self.deliver(group, rank));
+        if decision.1.iter().any(|survivor| survivor.0 == me) {
+            self.await_quorum(group, &decision)?;
+        }
         Ok(decision)
+    }
+
+    /// Waits for the survivors to accept the decision, and checks that they outnumber the ranks that
+    /// could have formed another team.
+    fn await_quorum(&self, group: &Group, (id, survivors): &(u64, Survivors)) -> Result<()> {
+        let has_accepted = |rank: usize| {
+            rank == group.rank()
+                || self.with(|book, _| book.peer(self.world_ranks[rank]).accepted == Some(*id))
+        };
+        let is_lost = |rank| group.absence(rank, Member::RETIRED).is_some();
+        let since = Instant::now();
+        while !survivors.iter().all(|&(rank, _)| has_accepted(rank) || is_lost(rank))
+            && since.elapsed() < group.timeout()
+        {
+            self.pause(group, since)?;
+            self.node.progress();
+        }
+        let may_be_running = |&rank: &usize| match group.absence(rank, Member::RETIRED) {
+            Some(Cause::Left { .. }) => false,
+            Some(_) => self.node.lifelines.may_be_running(self.world_ranks[rank]),
+            None => true,
+        };
+        let reached = Vec::from_iter(
+            survivors.iter().map(|survivor| survivor.0).filter(|&rank| has_accepted(rank)),
+        );
+        let others = (0..group.size()).filter(|rank| reached.binary_search(rank).is_err());
+        let unreached = Vec::from_iter(others.filter(may_be_running));
+        // The larger side wins, and then the one with the lowest rank.
+        if (reached.len(), Reverse(reached.first())) > (unreached.len(), Reverse(unreached.first()))
+        {
+            return Ok(());
+        }
+        Err(failure(group, Cause::NoQuorum { reached, unreached }))
+    }
+
+    /// Sleeps between two looks, briefly at first, unless the rank has been interrupted.
+    fn pause(&self, group: &Group, since: Instant) -> Result<()> {
+        if (self.node.settings.interrupted)() {
+            return Err(failure(group, Cause::Interrupted { rank: group.rank() }));
+        }
+        std::thread::sleep((since.elapsed() / 8).min(TICK));
+        Ok(())
     }
 
     /// Waits, but not for long, until `rank` has this rank's frames.
@@ -102,4 +146,14 @@ impl Team {
             self.node.progress();
         }
     }
+}
+
+/// An error of this rank's shrink alone. The old team keeps its own first failure.
+fn failure(group: &Group, cause: Cause) -> Error {
+    Error::Team(Box::new(Failure {
+        call: "shrink".into(),
+        sequence: None,
+        team: group.name().into(),
+        cause,
+    }))
 }

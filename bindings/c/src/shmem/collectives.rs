@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use symcoll::{Collective, DType, Result, Team};
+use symcoll::{Collective, DType, ElementType, Result, Team};
+use symcoll_core::{copied, zeroed};
 
 use super::teams::shmem_team_t;
-use super::{block, ending, run, symcoll_routine};
+use super::{Pe, block, ending, run, symcoll_routine};
 use crate::collectives::Arguments;
-use crate::enums::{self, symcoll_op_t, symcoll_type_t};
+use crate::enums::{self, symcoll_op_t};
 use crate::memory::{slice, slice_mut};
 use crate::team::Side;
 
@@ -37,34 +38,62 @@ unsafe fn attempt(
     run(routine, |pe| {
         pe.world.team.check()?;
         // SAFETY: the caller vouches for the team.
-        let outcome = unsafe { pe.crew(team) }.and_then(|crew| call(&crew.team));
+        let outcome = unsafe { pe.crew(team) }.and_then(|crew| {
+            let _call = crew.team.begin_exclusive_call()?;
+            call(&crew.team)
+        });
         Ok(outcome.inspect_err(|error| ending::report(routine, error)).is_err().into())
     })
 }
 
-#[inline(always)]
-unsafe fn copy(
-    team: &Team,
-    collective: Collective,
-    output: *mut c_void,
-    input: *const c_void,
-    bytes: usize,
-) -> Result<()> {
-    // SAFETY: the caller vouches for the buffers.
-    unsafe {
-        Arguments { input, output, count: bytes, dtype: DType::U8 as c_int }
-            .run(Side::Host(team), |_| Ok(collective))
+/// What the header knows of a C type.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct symcoll_shmem_type {
+    pub size: usize,
+    /// Its `symcoll_type`, or that of its parts plus `SYMCOLL_IS_COMPLEX`, or `SYMCOLL_IS_LONG_DOUBLE`.
+    pub code: c_int,
+}
+
+/// These are as `shmem_types.h` has them.
+const COMPLEX: c_int = 0x100;
+const LONG_DOUBLE: c_int = 0x200;
+
+impl symcoll_shmem_type {
+    /// The arguments for `count` elements of this type.
+    #[inline(always)]
+    fn arguments(self, output: *mut c_void, input: *const c_void, count: usize) -> Arguments {
+        let element = match self.code {
+            LONG_DOUBLE => Ok(ElementType::named(b"long double", DType::U8)),
+            code if code & COMPLEX != 0 => enums::dtype(code & !COMPLEX).map(ElementType::complex),
+            code => enums::dtype(code).map(Into::into),
+        };
+        let shift = element.as_ref().map_or(0, |element| element.dtype.size().trailing_zeros());
+        Arguments { input, output, count: count.saturating_mul(self.size >> shift), element }
+    }
+
+    #[inline(always)]
+    unsafe fn run(
+        self,
+        team: &Team,
+        collective: Collective,
+        output: *mut c_void,
+        input: *const c_void,
+        count: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.arguments(output, input, count).run(Side::Host(team), |_| Ok(collective)) }
     }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_barrier_all() {
-    ending::tidy(c"shmem_barrier_all", |pe| pe.world.team.barrier())
+    ending::tidy(c"shmem_barrier_all", Pe::barrier)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_sync_all() {
-    ending::tidy(c"shmem_sync_all", |pe| pe.world.team.barrier())
+    ending::tidy(c"shmem_sync_all", Pe::barrier)
 }
 
 #[unsafe(no_mangle)]
@@ -79,19 +108,19 @@ pub unsafe extern "C" fn symcoll_shmem_broadcast(
     dest: *mut c_void,
     source: *const c_void,
     count: usize,
-    size: usize,
+    element: symcoll_shmem_type,
     root: c_int,
     routine: symcoll_routine,
 ) -> c_int {
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         attempt(routine, team, |team| {
-            copy(
+            element.run(
                 team,
                 Collective::Broadcast { root: enums::rank(root)? },
                 dest,
                 source,
-                count.saturating_mul(size),
+                count,
             )
         })
     }
@@ -104,20 +133,20 @@ pub unsafe extern "C" fn symcoll_shmem_collect(
     dest: *mut c_void,
     source: *const c_void,
     count: usize,
-    size: usize,
+    element: symcoll_shmem_type,
     is_fixed: c_int,
     routine: symcoll_routine,
 ) -> c_int {
-    let bytes = count.saturating_mul(size);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         attempt(routine, team, |team| {
             if is_fixed != 0 {
-                return copy(team, Collective::Allgather, dest, source, bytes);
+                return element.run(team, Collective::Allgather, dest, source, count);
             }
-            let mut counts = vec![0usize; team.size()];
-            team.allgather::<u64>(&[bytes as u64], bytemuck::cast_slice_mut(&mut counts))?;
-            copy(team, Collective::Allgatherv(&counts), dest, source, 0)
+            let (own, mut counts) =
+                (element.arguments(dest, source, count).count, vec![0usize; team.size()]);
+            team.allgather::<u64>(&[own as u64], bytemuck::cast_slice_mut(&mut counts))?;
+            element.run(team, Collective::Allgatherv(&counts), dest, source, 0)
         })
     }
 }
@@ -130,21 +159,23 @@ pub unsafe extern "C" fn symcoll_shmem_alltoall(
     dst: isize,
     sst: isize,
     count: usize,
-    size: usize,
+    element: symcoll_shmem_type,
     routine: symcoll_routine,
 ) -> c_int {
     // SAFETY: the caller vouches for every element.
     unsafe {
         attempt(routine, team, |team| {
             if (dst, sst) == (1, 1) {
-                return copy(team, Collective::Alltoall, dest, source, count.saturating_mul(size));
+                return element.run(team, Collective::Alltoall, dest, source, count);
             }
+            let size = element.size;
             let [dst, sst] = [dst, sst].map(|stride| stride.wrapping_mul(size as isize));
-            let mut packed = Vec::<u8>::new();
-            for index in 0..count.saturating_mul(team.size()) {
-                packed.extend(slice::<u8>("source", block(source, sst, index).cast(), size)?);
+            let mut packed = zeroed::<u8>(count.saturating_mul(team.size() * size))?;
+            for (index, place) in packed.chunks_mut(size).enumerate() {
+                place.copy_from_slice(slice("source", block(source, sst, index).cast(), size)?);
             }
-            team.alltoall_in_place(&mut packed)?;
+            let both = packed.as_mut_ptr().cast();
+            element.run(team, Collective::Alltoall, both, both, count)?;
             packed.chunks(size).enumerate().try_for_each(|(index, element)| {
                 slice_mut("dest", block(dest, dst, index).cast(), size)
                     .map(|place| place.copy_from_slice(element))
@@ -159,7 +190,7 @@ pub unsafe extern "C" fn symcoll_shmem_reduce(
     dest: *mut c_void,
     source: *const c_void,
     count: usize,
-    dtype: symcoll_type_t,
+    element: symcoll_shmem_type,
     op: symcoll_op_t,
     extent: symcoll_shmem_extent,
     routine: symcoll_routine,
@@ -172,13 +203,13 @@ pub unsafe extern "C" fn symcoll_shmem_reduce(
             } else {
                 Collective::Scan
             };
-            Arguments { input: source, output: dest, count, dtype }
+            element
+                .arguments(dest, source, count)
                 .run(Side::Host(team), |_| enums::op(op).map(collective))?;
             match extent {
-                SYMCOLL_SHMEM_EXCLUSIVE => shift_up(
-                    team,
-                    slice_mut("dest", dest.cast(), count * enums::dtype(dtype)?.size())?,
-                ),
+                SYMCOLL_SHMEM_EXCLUSIVE => {
+                    shift_up(team, slice_mut("dest", dest.cast(), count * element.size)?)
+                }
                 _ => Ok(()),
             }
         })
@@ -189,7 +220,7 @@ pub unsafe extern "C" fn symcoll_shmem_reduce(
 fn shift_up(team: &Team, bytes: &mut [u8]) -> Result<()> {
     let (rank, size, length) = (team.rank(), team.size(), bytes.len());
     let only = |peer| Vec::from_iter((0..size).map(|other| if other == peer { length } else { 0 }));
-    let own = bytes.to_vec();
+    let own = copied(bytes)?;
     team.alltoallv(&own, bytes, &only((rank + 1) % size), &only((rank + size - 1) % size))?;
     if rank == 0 {
         bytes.fill(0);
@@ -208,7 +239,8 @@ pub unsafe extern "C" fn symcoll_shmem_fold(
     dest: *mut c_void,
     source: *const c_void,
     count: usize,
-    size: usize,
+    element: symcoll_shmem_type,
+    op: symcoll_op_t,
     combine: symcoll_shmem_combine,
     extent: symcoll_shmem_extent,
     routine: symcoll_routine,
@@ -221,14 +253,24 @@ pub unsafe extern "C" fn symcoll_shmem_fold(
                 SYMCOLL_SHMEM_INCLUSIVE => team.rank() + 1,
                 SYMCOLL_SHMEM_EXCLUSIVE => team.rank(),
             };
+            let size = element.size;
             let step = TILE / team.size() / size;
+            // Only the name of the type that is gathered shows the peers which reduction this is.
+            let name = [element.code.into(), op, extent as i64];
+            let reduction = ElementType::named(bytemuck::cast_slice(&name), DType::U8);
             let mut gathered =
                 vec![0u128; (count.min(step) * size * team.size()).div_ceil(size_of::<u128>())];
             // The last tile is short or empty, so PEs with different counts disagree in it.
             for start in (0..=count).step_by(step) {
                 let (all, length) = (gathered.as_mut_ptr().cast(), step.min(count - start));
                 let bytes = length * size;
-                copy(team, Collective::Allgather, all, block(source, size as isize, start), bytes)?;
+                let tile = Arguments {
+                    input: block(source, size as isize, start),
+                    output: all,
+                    count: bytes,
+                    element: Ok(reduction),
+                };
+                tile.run(Side::Host(team), |_| Ok(Collective::Allgather))?;
                 (1..inputs).for_each(|rank| combine(all, block(all, bytes as isize, rank), length));
                 let result =
                     slice_mut::<u8>("dest", block(dest, size as isize, start).cast(), bytes)?;

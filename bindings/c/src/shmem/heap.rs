@@ -14,6 +14,7 @@ use crate::registry::{self, Allocation, Place};
 impl Pe {
     /// Null if there is no room. The caller ends with a barrier.
     fn allocate(&self, bytes: usize, alignment: usize) -> Result<*mut c_void> {
+        let _call = self.world.team.begin_exclusive_call()?;
         match Allocation::new(&self.world.team, OWNER, bytes, alignment) {
             Err(Error::Exhausted(_)) => Ok(null_mut()),
             outcome => outcome.map(Allocation::register),
@@ -23,10 +24,13 @@ impl Pe {
 
 fn allocate(routine: &'static CStr, bytes: usize, alignment: usize) -> *mut c_void {
     run(routine, |pe| match (bytes, alignment.is_power_of_two()) {
-        (0, _) | (_, false) => Ok(null_mut()),
-        _ => {
-            pe.allocate(bytes, alignment).and_then(|block| pe.world.team.barrier().map(|()| block))
+        (0, _) => Ok(null_mut()),
+        (_, false) => {
+            let _call = pe.world.team.begin_exclusive_call()?;
+            pe.world.team.refuse(Error::Invalid(String::new()));
+            pe.world.team.check().map(|()| null_mut())
         }
+        _ => pe.allocate(bytes, alignment).and_then(|block| pe.barrier().map(|()| block)),
     })
 }
 
@@ -54,7 +58,7 @@ pub extern "C" fn shmem_align(alignment: usize, size: usize) -> *mut c_void {
 pub extern "C" fn shmem_free(ptr: *mut c_void) {
     if !ptr.is_null() {
         tidy(c"shmem_free", |pe| {
-            pe.world.team.barrier().and_then(|()| registry::free(OWNER, Some(ptr.addr())))
+            pe.barrier().and_then(|()| registry::free(OWNER, Some(ptr.addr())))
         })
     }
 }
@@ -66,7 +70,7 @@ pub unsafe extern "C" fn shmem_realloc(ptr: *mut c_void, size: usize) -> *mut c_
         return shmem_malloc(size);
     }
     run(c"shmem_realloc", |pe| {
-        pe.world.team.barrier()?;
+        pe.barrier()?;
         // SAFETY: the old block is freed only after it has been copied, and the new one is apart from it.
         unsafe {
             let Allocation { start, bytes, .. } = *Place::of("block", ptr, 0)?.allocation;
@@ -75,7 +79,7 @@ pub unsafe extern "C" fn shmem_realloc(ptr: *mut c_void, size: usize) -> *mut c_
                 block.copy_from_nonoverlapping(ptr.with_addr(start), bytes.min(size));
                 registry::free(OWNER, Some(ptr.addr()))?;
             }
-            pe.world.team.barrier().map(|()| block)
+            pe.barrier().map(|()| block)
         }
     })
 }

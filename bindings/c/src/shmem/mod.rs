@@ -45,6 +45,11 @@ const OWNER: usize = 1;
 
 impl Pe {
     #[inline(always)]
+    fn barrier(&self) -> Result<()> {
+        let _call = self.world.team.begin_exclusive_call()?;
+        self.world.team.barrier()
+    }
+    #[inline(always)]
     fn get<'a>() -> Option<&'a Self> {
         // SAFETY: only the last finalisation frees it, and no other call may be under way then.
         unsafe { PE.load(Acquire).as_ref() }

@@ -10,6 +10,7 @@ use super::ending::tidy;
 use super::{Pe, run};
 use crate::enums;
 use crate::one_sided::Peer;
+use crate::status::required;
 
 pub struct symcoll_shmem_team;
 pub struct symcoll_shmem_ctx;
@@ -159,11 +160,15 @@ pub unsafe extern "C" fn shmem_team_split_strided(
     config_mask: c_long,
     new_team: Option<&mut shmem_team_t>,
 ) -> c_int {
-    let Some(new_team) = new_team else { return 1 };
-    *new_team = null_mut();
+    let new_team = new_team.map(|handle| {
+        *handle = null_mut();
+        handle
+    });
     // SAFETY: the caller vouches for the team and the configuration.
     attempt(c"shmem_team_split_strided", |pe| unsafe {
         let parent = &pe.crew(parent_team)?.team;
+        let _call = parent.begin_exclusive_call()?;
+        let new_team = required("new team", new_team).map_err(|error| parent.refuse(error))?;
         let size = enums::choose("team of size", size, |size| (size > 0).then_some(size))
             .map_err(|error| parent.refuse(error))?;
         let team = parent.split_strided(start as usize, stride as isize, size)?;
@@ -183,11 +188,16 @@ pub unsafe extern "C" fn shmem_team_split_2d(
     yaxis_mask: c_long,
     yaxis_team: Option<&mut shmem_team_t>,
 ) -> c_int {
-    let Some((xaxis_team, yaxis_team)) = xaxis_team.zip(yaxis_team) else { return 1 };
-    (*xaxis_team, *yaxis_team) = (null_mut(), null_mut());
+    let mut handles = [xaxis_team, yaxis_team];
+    handles.iter_mut().flatten().for_each(|handle| **handle = null_mut());
+    let [xaxis_team, yaxis_team] = handles;
     // SAFETY: the caller vouches for the team and the configurations.
     attempt(c"shmem_team_split_2d", |pe| unsafe {
-        let (row, column) = pe.crew(parent_team)?.team.split_2d(xrange.max(0) as usize)?;
+        let parent = &pe.crew(parent_team)?.team;
+        let _call = parent.begin_exclusive_call()?;
+        let (xaxis_team, yaxis_team) = required("new team", xaxis_team.zip(yaxis_team))
+            .map_err(|error| parent.refuse(error))?;
+        let (row, column) = parent.split_2d(xrange.max(0) as usize)?;
         *xaxis_team = pe.adopt(row, xaxis_config, xaxis_mask);
         *yaxis_team = pe.adopt(column, yaxis_config, yaxis_mask);
         Ok(())

@@ -34,7 +34,13 @@ def zeros(
     group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
     """A tensor in symmetric memory, which collectives use with no staging. All ranks call this."""
-    return team(group).zeros(shape, dtype, torch.empty(0, device=device).device).torch()
+    owner = team(group)
+    try:
+        place = torch.empty(0, device=device).device
+    except Exception:
+        owner._native.refuse()
+        raise
+    return owner.zeros(shape, dtype, place).torch()
 
 
 register()

@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import AllreduceOptions
 from torch.distributed import ReduceOp
 
 from symcoll import Team
+from symcoll.torch.meeting import GROUP_TIMEOUT
 from symcoll.torch.staging import Staging, assign, counts
 from symcoll.torch.work import Completer, StreamWork, Work
 
@@ -63,8 +64,12 @@ class Calls:
         if not isinstance(opts, AllreduceOptions):
             chosen, opts = op or opts or ReduceOp.SUM, AllreduceOptions()
             opts.reduceOp = chosen
-        tensor = tensors if isinstance(tensors, torch.Tensor) else _one(tensors)
-        return self.allreduce_coalesced([tensor], opts)
+        if isinstance(tensors, torch.Tensor):
+            tensors = [tensors]
+        elif len(tensors) != 1:
+            with self._stage(opts):
+                _one(tensors)
+        return self.allreduce_coalesced(tensors, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         op = getattr(opts, "reduceOp", None) or ReduceOp(ReduceOp.SUM)
@@ -81,7 +86,7 @@ class Calls:
     def _sum_sparse(self, staging: Staging, tensor: torch.Tensor) -> None:
         own = tensor.detach().coalesce()
         entries = torch.empty(self.team.size, dtype=torch.int64)
-        self.team.allgather(torch.tensor([own._nnz()]), entries)
+        staging.issue_now("allgather", torch.tensor([own._nnz()]), entries)
         indices, values = (
             part.new_empty(int(entries.sum()), *part.shape[1:])
             for part in (own.indices().T, own.values())
@@ -126,7 +131,9 @@ class Calls:
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self.allgather([list(parts) for parts in zip(*outputs, strict=True)], inputs, opts)
+        with Staging(self._native, True):
+            by_input = [list(parts) for parts in zip(*outputs, strict=True)]
+        return self.allgather(by_input, inputs, opts)
 
     def all_gather_single(
         self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None
@@ -228,11 +235,11 @@ class Calls:
     def monitored_barrier(self, timeout: Any, wait_all_ranks: bool = False) -> None:
         """Every barrier names the ranks that it lacks, so this one only has its own timeout."""
         seconds = getattr(timeout, "timeout", timeout).total_seconds()
-        usual = self.team.set_timeout(max(seconds, 1e-3))
+        usual = self._native.set_timeout(max(seconds, 1e-3), "the barrier's timeout")
         try:
             self.barrier().wait()
         finally:
-            self.team.set_timeout(usual)
+            self._native.set_timeout(*usual)
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
         data = Staging(self._native, False).read(_one(tensors)).cpu()
@@ -253,7 +260,7 @@ class Calls:
         pass
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self.team.set_timeout(timeout.total_seconds())
+        self._native.set_timeout(timeout.total_seconds(), GROUP_TIMEOUT)
 
     def abort(self) -> None:
         self.team.abort("its process group was aborted")

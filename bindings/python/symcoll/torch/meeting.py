@@ -11,9 +11,11 @@ from pathlib import Path
 from torch._C._distributed_c10d import Store
 
 import symcoll
+from symcoll import _native
 
 # torch's own tags are 32 bits wide.
 _MEETING_TAG = 1 << 32
+GROUP_TIMEOUT = "the process group's timeout"
 
 
 def subteam(
@@ -22,7 +24,7 @@ def subteam(
     tag = _MEETING_TAG + zlib.crc32(repr(sorted(ranks)).encode())
     team = symcoll.Team(parent._native.subteam_among(ranks, tag))
     if not os.environ.get("SYMCOLL_TIMEOUT", "").strip():
-        team.set_timeout(timeout.total_seconds())
+        team._native.set_timeout(timeout.total_seconds(), GROUP_TIMEOUT)
     return team
 
 
@@ -40,8 +42,8 @@ def join(store: Store, rank: int, size: int, timeout: datetime.timedelta) -> sym
         if rank == 0:
             store.set(f"{prefix}/rendezvous", _own_address())
         rendezvous = store.get(f"{prefix}/rendezvous").decode()
-    seconds = timeout.total_seconds()
-    return symcoll.init(entries[0][1], rank, size, rendezvous=rendezvous, timeout=seconds)
+    identity = (entries[0][1], rank, size, rendezvous)
+    return symcoll.Team(_native.join(identity, (timeout.total_seconds(), GROUP_TIMEOUT)))
 
 
 def _own_address() -> str:

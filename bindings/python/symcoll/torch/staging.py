@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
@@ -56,12 +55,12 @@ class Staging:
     team's order, so that peers do not pair their call with this rank's next one.
     """
 
-    __slots__ = ("_blocks", "_is_issued", "finishers", "requests", "team")
+    __slots__ = ("_blocks", "_is_in_team", "finishers", "requests", "team")
 
     def __init__(self, team: _native.Team, blocks: bool) -> None:
         self.team = team
         self._blocks = blocks
-        self._is_issued = False
+        self._is_in_team = False
         self.requests: list[_native.Request] = []
         self.finishers: list[Finisher] = []
 
@@ -69,13 +68,20 @@ class Staging:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        if error is not None and not self._is_issued:
+        if error is not None and not self._is_in_team:
             self.team.refuse()
 
     def issue(self, name: str, *arguments: object) -> None:
-        self._is_issued = True
+        self._is_in_team = True
         if request := self.team.collective(self._blocks, name, *arguments):
             self.requests.append(request)
+        self._is_in_team = False
+
+    def issue_now(self, name: str, *arguments: object) -> None:
+        """`issue` for a call whose result the next one depends on."""
+        self._is_in_team = True
+        self.team.collective(True, name, *arguments)
+        self._is_in_team = False
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of `tensor`, as the native calls can take them."""
@@ -114,7 +120,8 @@ class Staging:
         source: torch.Tensor,
         target: torch.Tensor | None,
         op: ReduceOp,
-        *more: Any,
+        root: int | None = None,
+        lists: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """Issues a reduction. `target` may be `source`, and is None where there is no result."""
         kind, dtype = op.op, source.dtype
@@ -126,27 +133,30 @@ class Staging:
             convert = lambda values: values.to(wide) * factor  # noqa: E731
         elif dtype in _FLOATS_UNKNOWN_TO_KERNELS:
             convert = torch.Tensor.float
-        elif kind == ReduceOp.AVG and not (dtype.is_floating_point or dtype.is_complex):
-            convert = torch.Tensor.long if dtype.itemsize < 8 else None
+        elif kind == ReduceOp.AVG and dtype is torch.bool:
+            convert = torch.Tensor.byte
         values = convert(self.read(source).detach()) if convert else self.read(source)
         if dtype.is_complex and kind == ReduceOp.PRODUCT:
-            self._multiply(name, values, target, *more)
+            self._multiply(name, values, target, root, lists)
         else:
             output = None if target is None else self.write(target, values.dtype)
-            self.issue(name, values, None if output is values else output, _NAMES[kind], *more)
+            output = None if output is values else output
+            original = f"{dtype} {kind}" if convert else None
+            self.issue(name, values, output, _NAMES[kind], root, lists, original)
 
     def _multiply(
         self,
         name: str,
         values: torch.Tensor,
         target: torch.Tensor | None,
-        _: object = None,
-        lists: Sequence[Sequence[int]] = (),
+        root: int | None,
+        lists: Sequence[Sequence[int]] | None,
     ) -> None:
         """The kernels work lane by lane, and a complex product does not."""
         rank, size, *_ = self.team.identity
         everyone = values.new_empty(size, values.numel())
-        self.issue("allgather", values, everyone)
+        original = f"{values.dtype} {name} of products {root} {lists}"
+        self.issue("allgather", values, everyone, None, None, None, original)
         if target is not None:
             start = (
                 sum(lists[0][:rank])

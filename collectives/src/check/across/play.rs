@@ -61,7 +61,7 @@ pub fn run(
         hosts,
         scripts,
         sizes,
-        width: scenario.dtype.accumulator().size() / scenario.dtype.size(),
+        width: symcoll_core::Op::Sum.accumulator(scenario.dtype).1,
         memory: memory.collect(),
         next: vec![0; size],
         rounds: vec![0; size],
