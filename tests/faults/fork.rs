@@ -69,14 +69,14 @@ fn a_child_cannot_harm_the_team() {
         let world = symcoll::init()?;
         let (mut buffer, window) = (world.buffer::<u32>(1 << 18)?, world.window::<u32>(1)?);
         buffer.fill(1);
-        let peer_word = window.peer_ptr(0)?;
+        let peer_word = window.peer_ptr(0).or_else(|_| window.peer_ptr(world.rank()))?;
         let request = world.start_recv([0u8], 1 - world.rank(), 0);
         // SAFETY: the other threads hold no lock that the child needs, and it ends with `_exit`.
         match unsafe { fork() }.unwrap() {
             ForkResult::Child => {
                 let was_readable = buffer[77] == 1;
                 buffer.fill(9);
-                // SAFETY: the window has one element on rank 0.
+                // SAFETY: the window has one element on every rank.
                 unsafe { peer_word.write(9) };
                 world.abort("from the child");
                 let outcomes = [

@@ -53,6 +53,17 @@ impl Kind {
         Self { element: ElementType::named(&name, DType::U8), lanes: bytes, class: Class::Opaque }
     }
 
+    /// An element that is known only by its buffer-protocol format. NumPy spells one record type in
+    /// several ways, depending on an array's length and alignment, so those differences are dropped.
+    pub fn of_format(format: &[u8], bytes: usize) -> Self {
+        let codes = format.iter().filter(|code| !b"@=<^x".contains(code)).map(|code| match code {
+            b'l' => b'q',
+            b'L' => b'Q',
+            other => *other,
+        });
+        Self::opaque(&Vec::from_iter(codes), bytes)
+    }
+
     /// The element with a DLPack type code and a size in bits.
     pub fn of_dlpack((code, bits): (u8, u8)) -> Self {
         Self::new(code, usize::from(bits / 8))

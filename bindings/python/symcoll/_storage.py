@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _Pin:
-    """Takes a storage's memory for as long as it lives, and leaves it a view that refuses a resize."""
+    """Takes a storage's memory while it lives, and leaves it a view that refuses a resize."""
 
     __slots__ = ("__weakref__", "_owner", "_storage", "tensors")
 
@@ -47,7 +47,7 @@ def pin(array: Any) -> object:
         if not storage.resizable():
             return storage
         if not hasattr(storage, "_swap_data_ptr_"):
-            # torch 2.11 can only forbid resizing for good, as it does for any tensor NumPy has seen.
+            # torch 2.11 can only forbid resizing for good, as for any tensor that NumPy has seen.
             return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
         held = _Pin(torch, storage)
         storage._symcoll_pin = weakref.ref(held)

@@ -103,7 +103,7 @@ def test_no_value_follows_a_death(tmp_path):
         time.sleep(0.5)
         os._exit(1)
     dist.all_reduce(tensor)
-    with pytest.raises(RuntimeError, match="CUDA error|HIP error"):
+    with pytest.raises(RuntimeError, match=r"CUDA error|HIP error"):
         tensor.tolist()
 
 
@@ -113,7 +113,7 @@ def test_no_value_follows_a_mismatch(tmp_path):
     dist.all_reduce(torch.ones(4))
     dist.barrier()
     tensor = torch.ones(4 + rank)
-    with pytest.raises(RuntimeError, match="CUDA error|HIP error|but rank"):
+    with pytest.raises(RuntimeError, match=r"CUDA error|HIP error|but rank"):
         dist.all_reduce(tensor)
         tensor.tolist()
 
@@ -125,7 +125,7 @@ def test_a_loop_of_graph_replays_learns_of_a_death(tmp_path):
     dist.barrier()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         dist.all_reduce(tensor.fill_(1))
-    with pytest.raises(RuntimeError, match="CUDA error|HIP error"):
+    with pytest.raises(RuntimeError, match=r"CUDA error|HIP error"):
         for step in range(20):
             if (rank, step) == (1, 10):
                 os._exit(1)

@@ -93,7 +93,12 @@ def test_control_c_reaches_a_wait_behind_another_thread():
     world = symcoll.init()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     request = world.start.recv(np.zeros(1))
-    threading.Thread(target=lambda: pytest.raises(symcoll.TeamError, request.wait)).start()
+
+    def wait():
+        with pytest.raises(symcoll.TeamError):
+            request.wait()
+
+    threading.Thread(target=wait).start()
     time.sleep(0.2)
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

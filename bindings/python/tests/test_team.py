@@ -82,7 +82,7 @@ def test_kinds_of_array():
 
     text = b"hello" if world.rank == 0 else bytearray(5)
     world.broadcast(text, root=0)
-    records = np.zeros(2, "U3,i2")
+    records = np.zeros(2, "U3,i8")
     world.allgather(np.array([("abc", world.rank)], records.dtype), records)
     assert text == b"hello" and records.tolist() == [("abc", 0), ("abc", 1)]
 
