@@ -2,7 +2,7 @@
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use strum::VariantArray;
-use symcoll_core::steps::Combine;
+use symcoll_core::executor::Combine;
 use symcoll_core::{DType, OpKind, Simd, reference};
 use symcoll_kernels::{Kernel, Pass, Processor, Target};
 
@@ -33,8 +33,14 @@ fn main() {
             let (inputs, mut output) = ([input(3), input(7)], vec![0; BYTES]);
             let sources = &inputs.each_ref().map(|input| input.as_ptr());
             let targets = &[Target { address: output.as_mut_ptr(), streaming: false }];
-            let pass =
-                Pass { how: Combine::Reduce, sources, targets, echoes: &[], start: 0, end: BYTES };
+            let pass = Pass {
+                how: Combine::Reduce,
+                sources,
+                targets,
+                copy_targets: &[],
+                start: 0,
+                end: BYTES,
+            };
             // SAFETY: the two sources and the target are separate, and hold `BYTES` each.
             let run = || unsafe { Kernel::new(dtype, op).run(processor, &pass) };
             run();

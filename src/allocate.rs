@@ -2,14 +2,11 @@
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable};
 use symcoll_core::{CallKind, Signature};
-use symcoll_cpu::{Block, Exclusive, Reservation};
+use symcoll_runtime::memory::{Block, Exclusive, Reservation};
 
-use crate::{
-    Buffer, Buffers, Collective, Context, DType, Element, ElementType, Error, JobId, Result,
-    Signals, Team, Window,
-};
+use crate::{Buffer, Context, Element, ElementType, Error, JobId, Result, Signals, Team, Window};
 
 impl Team {
     /// Allocates `count` zeroed elements on every member, for collectives to use with no staging.
@@ -17,7 +14,8 @@ impl Team {
     /// If any member lacks the memory, all get [`Error::Exhausted`] and the team goes on.
     pub fn buffer<T: Element>(&self, count: usize) -> Result<Buffer<T>> {
         let block = self.allocate(CallKind::Buffer, T::DTYPE.into(), count)?;
-        Ok(Buffer::new(Exclusive::new(block, self.group.seat())))
+        // SAFETY: the signatures matched, so every member is making a buffer of this block too.
+        Ok(Buffer::new(unsafe { Exclusive::new(block, self.group.local_rank()) }))
     }
 
     /// Allocates `count` zeroed elements on every member, which all members can reach at any time.
@@ -32,7 +30,7 @@ impl Team {
         let block = self.allocate(CallKind::Window, element, count)?;
         let window = Window::new(Arc::clone(&self.group), Arc::new(block));
         // No rank may reach for it from another host before its owner can answer.
-        if self.group.abroad().is_some() {
+        if self.group.remote().is_some() {
             self.exchange(Signature::new(CallKind::Window).dtype(element).count(count), &[0u8; 0])?;
         }
         Ok(window)
@@ -49,7 +47,7 @@ impl Team {
         let reservation = self
             .group
             .job()
-            .reserve(count.saturating_mul(element.dtype.size()), self.group.seats());
+            .reserve(count.saturating_mul(element.dtype.size()), self.group.local_size());
         let everyone = Vec::from_iter(0..self.size());
         let block = self.assemble(
             &everyone,
@@ -58,14 +56,6 @@ impl Team {
             drop,
         )?;
         block.ok_or_else(|| Error::Invalid("a member took no part in an allocation".into()))
-    }
-
-    /// An allgather that peers see, and messages name, as the call with `signature`.
-    pub(crate) fn exchange<T: Pod>(&self, signature: Signature, own: &[T]) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); own.len() * self.size()];
-        let buffers = Buffers::Apart(cast_slice(own), cast_slice_mut(&mut all));
-        self.call(Collective::Allgather, DType::U8.into(), buffers, Some(signature))?;
-        Ok(all)
     }
 }
 
@@ -93,7 +83,7 @@ impl Context {
     ) -> Result<Option<Block>> {
         let key = self
             .group
-            .abroad()
+            .remote()
             .map_or(Ok(0), |_| JobId::random().map(|id| id.digest(()) as u64))?;
         let agree = |own: Result<usize>| {
             let mut report =
@@ -118,9 +108,12 @@ impl Context {
                 return Err(error);
             }
         };
-        let seat = |member: usize| self.group.job().seat_of(self.group.world_ranks()[member]);
+        let local_rank =
+            |member: usize| Some(self.group.host_rank(self.group.local_rank_of(member)?));
         let parts = Vec::from_iter(
-            members.iter().filter_map(|&member| Some((seat(member)?, reports[member].offset))),
+            members
+                .iter()
+                .filter_map(|&member| Some((local_rank(member)?, reports[member].offset))),
         );
         let mapped = reservation.as_ref().map_or(Ok(()), |own| own.map_peers(&parts));
         let (is_mapped, agreed) = (mapped.is_ok(), agree(mapped.map(|()| 0)));
@@ -129,7 +122,8 @@ impl Context {
             reservation.cancel();
             return agreed.map(|_| None);
         }
-        let block = reservation.into_block(&parts)?.with_key(reports[members[0]].key);
+        // SAFETY: each member reported the offset that it had reserved for this allocation.
+        let block = unsafe { reservation.into_block(&parts) }?.with_key(reports[members[0]].key);
         match agreed {
             Ok(_) => Ok(Some(block)),
             Err(error) => {

@@ -31,14 +31,13 @@ pub struct AtomicRef<'a, T> {
     slot: Slot<'a, T>,
     rank: usize,
     order: Ordering,
-    scope: Scope,
 }
 
 impl Context {
     /// `slot` on `rank`, for operations that are sequentially consistent across all ranks.
     #[inline]
     pub fn atomic<'a, T: Atomic>(&'a self, slot: Slot<'a, T>, rank: usize) -> AtomicRef<'a, T> {
-        AtomicRef { context: self, slot, rank, order: Ordering::SeqCst, scope: Scope::System }
+        AtomicRef { context: self, slot, rank, order: Ordering::SeqCst }
     }
 }
 
@@ -48,9 +47,9 @@ impl<T: Atomic> AtomicRef<'_, T> {
         Self { order, ..self }
     }
 
-    /// Uses a narrower scope.
-    pub fn with_scope(self, scope: Scope) -> Self {
-        Self { scope, ..self }
+    /// Allows a narrower scope. On the host every operation is atomic across all ranks anyway.
+    pub fn with_scope(self, _: Scope) -> Self {
+        self
     }
 
     /// The value.
@@ -105,7 +104,7 @@ impl<T: Atomic> AtomicRef<'_, T> {
     #[inline(always)]
     fn apply(&self, call: &'static str, update: Update<T>) -> Result<T> {
         let target = self.context.remote(call, self.slot.window, self.slot.index, 1, self.rank)?;
-        self.context.group.update(target, update, self.order, self.scope)
+        self.context.backend().fetch_op(target, update, self.order, self.rank)
     }
 }
 

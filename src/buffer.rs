@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use symcoll_cpu::Exclusive;
+use symcoll_runtime::memory::Exclusive;
 
 use crate::Element;
 

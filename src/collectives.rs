@@ -27,7 +27,7 @@ macro_rules! collectives {
 
             #[inline(never)]
             fn $untyped(&self, element: ElementType, buffers: Buffers, $($name: $type),*) -> Result<()> {
-                self.call($collective, element, buffers, None)
+                self.with_engine(#[inline(always)] |engine| engine.call($collective, element, buffers))
             }
         )*}
     };
@@ -149,7 +149,11 @@ collectives! {
 impl Team {
     /// Waits until every member has called this. What they put before it is then visible.
     pub fn barrier(&self) -> Result<()> {
-        self.call(Collective::Barrier, DType::U8.into(), Buffers::InPlace(&mut []), None)
+        let (nothing, element) = (Buffers::InPlace(&mut []), DType::U8.into());
+        self.with_engine(
+            #[inline(always)]
+            |engine| engine.call(Collective::Barrier, element, nothing),
+        )
     }
 
     /// Makes any collective call, on elements whose type is known only at run time.

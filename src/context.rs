@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use symcoll_core::{OneSided, Remote};
-use symcoll_cpu::{Block, Group};
+use symcoll_cpu::Cpu;
+use symcoll_runtime::Group;
+use symcoll_runtime::memory::Block;
 
-use crate::post::Post;
+use crate::point_to_point::PointToPoint;
 use crate::{
-    Bitwise, Cause, Element, Error, ExclusiveCall, Request, Result, Signal, Slot, Timeout, Window,
+    Bitwise, Element, Error, ExclusiveCall, Request, Result, Signal, Slot, Timeout, Window,
 };
 
 /// The calls of a team in which its members need not all take part: transfers, signals, atomics
@@ -35,12 +37,17 @@ use crate::{
 #[derive(Clone)]
 pub struct Context {
     pub(crate) group: Arc<Group>,
-    pub(crate) post: Arc<Post>,
+    pub(crate) p2p: Arc<PointToPoint>,
 }
 
 impl Context {
     pub(crate) fn new(group: Arc<Group>) -> Self {
-        Self { post: Arc::new(Post::new(Arc::clone(&group))), group }
+        Self { p2p: Arc::new(PointToPoint::new(Arc::clone(&group))), group }
+    }
+
+    #[inline(always)]
+    pub(crate) fn backend(&self) -> Cpu<'_> {
+        Cpu(&self.group)
     }
 
     /// This rank's number, from 0.
@@ -74,8 +81,7 @@ impl Context {
 
     /// Fails the team on every member. Calls that are waiting end at once, with `reason`.
     pub fn abort(&self, reason: &str) {
-        self.group
-            .fail("abort".into(), Cause::Aborted { rank: self.rank(), reason: reason.into() });
+        self.group.abort(reason);
     }
 
     /// Sets how long this rank waits on this team, and returns the earlier limit.
@@ -113,7 +119,7 @@ impl Context {
     /// Makes an exit of this process with status 0 a clean shutdown. With any other, its peers count
     /// it as dead. It is for a runtime that may not close its teams.
     pub fn expect_exit(&self) {
-        self.group.job().expect_exit();
+        self.group.expect_exit();
     }
 
     /// The team's failure, if it has failed.
@@ -132,7 +138,8 @@ impl Context {
         source: &[T],
         rank: usize,
     ) -> Result<()> {
-        self.group.put(self.remote("put", window, offset, source.len(), rank)?, cast_slice(source))
+        let target = self.remote("put", window, offset, source.len(), rank)?;
+        self.backend().put(target, cast_slice(source), rank)
     }
 
     /// Fills `target` from `offset` in `rank`'s copy of `window`.
@@ -145,7 +152,7 @@ impl Context {
         rank: usize,
     ) -> Result<()> {
         let source = self.remote("get", window, offset, target.len(), rank)?;
-        self.group.get(cast_slice_mut(target), source)
+        self.backend().get(cast_slice_mut(target), source, rank)
     }
 
     /// [`Self::put`] of one element, which a wait sees whole or not at all.
@@ -200,7 +207,7 @@ impl Context {
     ) -> Result<()> {
         let word = self.remote("put_signal", slot.window, slot.index, 1, rank)?;
         let target = self.remote("put_signal", window, offset, source.len(), rank)?;
-        self.group.put_signal((target, cast_slice(source)), (word, signal))
+        self.backend().put_signal((target, cast_slice(source)), (word, signal), rank..rank + 1)
     }
 
     /// Sets or adds to a signal on `rank`, after this thread's earlier puts to that rank.
@@ -211,7 +218,8 @@ impl Context {
         signal: Signal<S>,
         rank: usize,
     ) -> Result<()> {
-        self.group.signal(self.remote("signal_op", slot.window, slot.index, 1, rank)?, signal)
+        let word = self.remote("signal_op", slot.window, slot.index, 1, rank)?;
+        self.backend().put_signal((word, &[]), (word, signal), rank..rank + 1)
     }
 
     /// [`Self::put`] that owns its source, and gives it back when the request is done.
@@ -255,13 +263,13 @@ impl Context {
     /// Makes earlier writes to each rank arrive there before later ones.
     #[inline]
     pub fn fence(&self) -> Result<()> {
-        self.group.fence()
+        self.backend().fence()
     }
 
     /// Waits until earlier writes are visible on every rank.
     #[inline]
     pub fn quiet(&self) -> Result<()> {
-        self.group.quiet()
+        self.backend().quiet()
     }
 
     #[inline(always)]

@@ -24,17 +24,17 @@
 #[cfg(not(feature = "cpu"))]
 compile_error!("symcoll needs a backend: enable the `cpu` feature");
 
-mod across;
+#[allow(unsafe_code)]
 mod allocate;
 mod atomic;
 mod background;
 mod buffer;
 mod collectives;
 mod context;
-mod helper;
 mod lock;
 mod messages;
-mod post;
+mod point_to_point;
+mod progress_thread;
 mod request;
 mod split;
 mod start;
@@ -45,6 +45,13 @@ mod window;
 #[cfg(any(feature = "hip", feature = "cuda", feature = "acl"))]
 pub mod device;
 
+/// What a backend of your own needs. Implement [`OneSided`](backend::OneSided), and
+/// [`Composed`](backend::Composed) runs every collective on it. `examples/minimal_backend` shows how.
+pub mod backend {
+    pub use symcoll_collectives::Composed;
+    pub use symcoll_core::{Condition, OneSided, Remote};
+}
+
 pub use atomic::AtomicRef;
 pub use buffer::Buffer;
 pub use context::Context;
@@ -52,16 +59,17 @@ pub use lock::{Lock, LockGuard, Tickets};
 pub use request::Request;
 pub use start::{init, init_with, run_threads};
 pub use symcoll_collectives::Collective;
-pub use symcoll_collectives::mailbox::Receipt;
+pub use symcoll_collectives::tag_matcher::Receipt;
+pub use symcoll_core::executor::Buffers;
 pub use symcoll_core::log::Level as LogLevel;
-pub use symcoll_core::rendezvous::{Identity, JobId, Launcher, Venue};
-pub use symcoll_core::steps::Buffers;
 pub use symcoll_core::{
     Algorithm, Atomic, Bitwise, Cause, Cmp, DType, DeviceErrors, Element, ElementType, Error,
     F8E4M3, F8E5M2, Failure, Op, Operand, Result, Scalar, Scope, Settings, Signal, Simd, Timeout,
     Transport, Unmet, Update, bf16, f16, limits,
 };
-pub use symcoll_cpu::{ExclusiveCall, Overlay};
+pub use symcoll_runtime::ExclusiveCall;
+pub use symcoll_runtime::bootstrap::{Identity, JobId, Launcher, Venue};
+pub use symcoll_runtime::memory::Overlay;
 pub use team::Team;
 pub use wait_set::WaitSet;
 pub use window::{Signals, Slot, Window};

@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use symcoll_collectives::mailbox::{Envelope, Mailbox, Ticket};
+use symcoll_collectives::tag_matcher::{Envelope, RequestId, TagMatcher};
 
-use crate::post::{Borrowed, Owned, Post};
+use crate::point_to_point::{Borrowed, Owned, PointToPoint};
 use crate::request::Pending;
 use crate::{Context, Element, ElementType, Error, Receipt, Request, Result};
 
@@ -28,9 +28,10 @@ impl Context {
     /// ```
     pub fn send<T: Element>(&self, message: &[T], rank: usize, tag: u64) -> Result<()> {
         self.admit("send", Some(rank))?;
-        let ticket = self.post.submit(|mailbox| mailbox.send(rank, envelope(message, tag)), None);
-        let borrowed = &mut Borrowed { source: Some((ticket, cast_slice(message))), target: None };
-        self.post.wait("send", ticket, Some(rank), borrowed).map(drop)
+        let id =
+            self.p2p.submit(|tag_matcher| tag_matcher.send(rank, envelope(message, tag)), None);
+        let borrowed = &mut Borrowed { source: Some((id, cast_slice(message))), target: None };
+        self.p2p.wait("send", id, Some(rank), borrowed).map(drop)
     }
 
     /// Receives the next message with `tag` from `rank`, or from any rank for `None`.
@@ -43,10 +44,10 @@ impl Context {
         tag: u64,
     ) -> Result<Receipt> {
         let rank = self.admit("recv", rank.into())?;
-        let ticket = self.post.submit(|mailbox| mailbox.receive(rank, envelope(buffer, tag)), None);
-        let borrowed =
-            &mut Borrowed { source: None, target: Some((ticket, cast_slice_mut(buffer))) };
-        self.post.wait("recv", ticket, rank, borrowed)
+        let id =
+            self.p2p.submit(|tag_matcher| tag_matcher.receive(rank, envelope(buffer, tag)), None);
+        let borrowed = &mut Borrowed { source: None, target: Some((id, cast_slice_mut(buffer))) };
+        self.p2p.wait("recv", id, rank, borrowed)
     }
 
     /// [`Self::send`] to rank `to` and [`Self::recv`] from rank `from`, both at once.
@@ -61,14 +62,15 @@ impl Context {
         self.admit("sendrecv", Some(to))?;
         let from = self.admit("sendrecv", from.into())?;
         let incoming =
-            self.post.submit(|mailbox| mailbox.receive(from, envelope(buffer, tag)), None);
-        let outgoing = self.post.submit(|mailbox| mailbox.send(to, envelope(message, tag)), None);
+            self.p2p.submit(|tag_matcher| tag_matcher.receive(from, envelope(buffer, tag)), None);
+        let outgoing =
+            self.p2p.submit(|tag_matcher| tag_matcher.send(to, envelope(message, tag)), None);
         let borrowed = &mut Borrowed {
             source: Some((outgoing, cast_slice(message))),
             target: Some((incoming, cast_slice_mut(buffer))),
         };
-        self.post.wait("sendrecv", outgoing, Some(to), borrowed)?;
-        self.post.wait("sendrecv", incoming, from, borrowed)
+        self.p2p.wait("sendrecv", outgoing, Some(to), borrowed)?;
+        self.p2p.wait("sendrecv", incoming, from, borrowed)
     }
 
     /// [`Self::send`] that returns at once. The request gives `message` back.
@@ -90,7 +92,7 @@ impl Context {
         tag: u64,
     ) -> Request<B> {
         let envelope = Envelope { element, ..envelope(message.as_ref(), tag) };
-        let queue = |mailbox: &mut Mailbox| mailbox.send(rank, envelope);
+        let queue = |tag_matcher: &mut TagMatcher| tag_matcher.send(rank, envelope);
         self.start_message("send", Some(rank), queue, Outgoing(message, PhantomData), |sent, _| {
             sent.0
         })
@@ -115,7 +117,7 @@ impl Context {
         tag: u64,
     ) -> Request<(B, Receipt)> {
         let room = Envelope { element, ..envelope(buffer.as_mut(), tag) };
-        let queue = |mailbox: &mut Mailbox| mailbox.receive(rank, room);
+        let queue = |tag_matcher: &mut TagMatcher| tag_matcher.receive(rank, room);
         self.start_message("recv", rank, queue, Incoming(buffer, PhantomData), |filled, receipt| {
             (filled.0, receipt)
         })
@@ -125,15 +127,15 @@ impl Context {
         &self,
         call: &'static str,
         peer: Option<usize>,
-        queue: impl FnOnce(&mut Mailbox) -> Ticket,
+        queue: impl FnOnce(&mut TagMatcher) -> RequestId,
         buffer: O,
         result: fn(O, Receipt) -> R,
     ) -> Request<R> {
         let started = self.admit(call, peer).and_then(|_| {
-            let ticket = self.post.submit(queue, Some(Box::new(buffer)));
-            let post = Arc::clone(&self.post);
-            let message = Message { post, call, peer, ticket, is_collected: false, result };
-            self.post.dispatch().map(|()| message)
+            let id = self.p2p.submit(queue, Some(Box::new(buffer)));
+            let p2p = Arc::clone(&self.p2p);
+            let message = Message { p2p, call, peer, id, is_collected: false, result };
+            self.p2p.dispatch().map(|()| message)
         });
         started.map_or_else(|error| Request::done(Err(error)), Request::pending)
     }
@@ -172,10 +174,10 @@ impl<T: Element, B: AsMut<[T]> + Send + 'static> Owned for Incoming<B, T> {
 
 /// A send or receive whose buffer, an `O`, the post holds.
 struct Message<O, R> {
-    post: Arc<Post>,
+    p2p: Arc<PointToPoint>,
     call: &'static str,
     peer: Option<usize>,
-    ticket: Ticket,
+    id: RequestId,
     is_collected: bool,
     result: fn(O, Receipt) -> R,
 }
@@ -183,10 +185,8 @@ struct Message<O, R> {
 impl<O: Owned, R> Message<O, R> {
     fn collect(&mut self, receipt: Receipt) -> Result<R> {
         self.is_collected = true;
-        let buffer = self
-            .post
-            .collect(self.ticket)
-            .and_then(|buffer| (buffer as Box<dyn Any>).downcast().ok());
+        let buffer =
+            self.p2p.collect(self.id).and_then(|buffer| (buffer as Box<dyn Any>).downcast().ok());
         let buffer =
             buffer.ok_or_else(|| Error::Invalid("a request has lost its buffer".into()))?;
         Ok((self.result)(*buffer, receipt))
@@ -195,13 +195,12 @@ impl<O: Owned, R> Message<O, R> {
 
 impl<O: Owned, R> Pending<R> for Message<O, R> {
     fn poll(&mut self) -> Option<Result<R>> {
-        let receipt = self.post.poll(self.call, self.ticket, self.peer).transpose()?;
+        let receipt = self.p2p.poll(self.call, self.id, self.peer).transpose()?;
         Some(receipt.and_then(|receipt| self.collect(receipt)))
     }
 
     fn wait(&mut self) -> Result<R> {
-        let receipt =
-            self.post.wait(self.call, self.ticket, self.peer, &mut Borrowed::default())?;
+        let receipt = self.p2p.wait(self.call, self.id, self.peer, &mut Borrowed::default())?;
         self.collect(receipt)
     }
 }
@@ -209,7 +208,7 @@ impl<O: Owned, R> Pending<R> for Message<O, R> {
 impl<O, R> Drop for Message<O, R> {
     fn drop(&mut self) {
         if !self.is_collected {
-            self.post.orphan(self.ticket);
+            self.p2p.orphan(self.id);
         }
     }
 }

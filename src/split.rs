@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytemuck::{Zeroable, cast_slice, pod_read_unaligned};
 use symcoll_core::{CallKind, Signature};
-use symcoll_cpu::Engine;
 
 use crate::allocate::Report;
 use crate::{Cause, Context, Error, Result, Team};
@@ -68,7 +67,7 @@ impl Team {
     /// Across hosts, members that are cut off or silent may be shrinking too. The callers then get a
     /// team only if they outnumber those, or are as many and include the lowest rank.
     pub fn shrink(&self) -> Result<Team> {
-        Ok(Team::new(Engine::new(self.group.shrink()?)))
+        Ok(Team::new(self.group.shrink()?))
     }
 }
 
@@ -82,7 +81,7 @@ impl Context {
         // Only the listed ranks take part, so a call's place in the order is counted for each of them.
         let listed = BTreeSet::from_iter(ranks.iter().copied());
         let turns = BTreeMap::from_iter(
-            listed.into_iter().map(|rank| (rank, self.post.next_subteam_turn(rank, tag))),
+            listed.into_iter().map(|rank| (rank, self.p2p.next_subteam_turn(rank, tag))),
         );
         self.check_members(ranks)?;
         ranks.contains(&self.rank()).then_some(()).ok_or_else(absent)?;
@@ -142,10 +141,10 @@ impl Context {
         gather: impl Fn(&[Report]) -> Result<Vec<Report>>,
     ) -> Result<Option<Team>> {
         self.check()?;
-        let job = self.group.job();
-        let seats = members.iter().filter(|&&member| self.group.seat_of(member).is_some()).count();
+        let local_size =
+            members.iter().filter(|&&member| self.group.local_rank_of(member).is_some()).count();
         let reservation =
-            members.contains(&self.rank()).then(|| job.reserve_team(seats)).transpose();
+            members.contains(&self.rank()).then(|| self.group.reserve_team(local_size)).transpose();
         let child = |block| {
             let name = match members {
                 [first, second, .., last] if members.len() > 6 => {
@@ -153,7 +152,7 @@ impl Context {
                 }
                 _ => format!("{}{members:?}", self.name()),
             };
-            Team::new(Engine::new(self.group.child(block, members, name)))
+            Team::new(self.group.child(block, members, name))
         };
         // Dropping an unconfirmed team tells the members that did get it not to wait for this rank.
         Ok(self.assemble(members, reservation, gather, |block| drop(child(block)))?.map(child))

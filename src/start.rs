@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use std::thread;
 
 use symcoll_core::lock;
-use symcoll_core::rendezvous::Beacon;
-use symcoll_cpu::Job;
+use symcoll_cpu::team_bytes;
+use symcoll_runtime::bootstrap::LocalityProbe;
 
 use crate::{Error, Identity, JobId, Launcher, Result, Settings, Team, Transport};
 
@@ -31,10 +31,10 @@ pub fn init() -> Result<Team> {
 pub fn init_with(identity: &Identity, settings: Settings) -> Result<Team> {
     let may_span = identity.venue().is_some() || settings.transport == Transport::Fabric;
     if !may_span || identity.size() == 1 {
-        return Job::join(identity, settings, None).map(Team::new);
+        return symcoll_runtime::join(identity, settings, None, team_bytes).map(Team::new);
     }
     #[cfg(feature = "fabric")]
-    return symcoll_fabric::join(identity, settings).map(Team::new);
+    return symcoll_fabric::join(identity, settings, team_bytes).map(Team::new);
     #[cfg(not(feature = "fabric"))]
     Err(Error::Startup("a job across hosts needs symcoll's `fabric` feature".into()))
 }
@@ -60,7 +60,7 @@ pub fn run_threads<R: Send>(
     let identities = identities.collect::<Result<Vec<_>>>()?;
     // Without a tombstone, the others would wait for a rank that could not start.
     let tombstones = Mutex::new(Vec::new());
-    let bury = |rank| lock(&tombstones).extend(Beacon::tombstone(&job, rank));
+    let bury = |rank| lock(&tombstones).extend(LocalityProbe::tombstone(&job, rank));
     thread::scope(|scope| {
         let start = |identity: &Identity| {
             let (number, identity, settings, rank) =

@@ -3,16 +3,16 @@
 use std::cell::{OnceCell, RefCell};
 use std::fmt;
 use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use symcoll_collectives::select::Table;
-use symcoll_collectives::{Call, Lengths};
-use symcoll_core::steps::{Extents, POSTED, Steps};
-use symcoll_core::{CallKind, Signature, log};
+use bytemuck::Pod;
+use symcoll_core::Signature;
 use symcoll_cpu::Engine;
+use symcoll_runtime::Group;
 
 use crate::background::Background;
-use crate::{Algorithm, Buffers, Collective, Context, ElementType, Error, Result};
+use crate::{Context, Error, Request, Result};
 
 /// One rank's handle on a set of ranks.
 ///
@@ -23,70 +23,66 @@ use crate::{Algorithm, Buffers, Collective, Context, ElementType, Error, Result}
 /// Dropping a team never waits. [`Self::close`] also reports what went wrong unnoticed.
 pub struct Team {
     pub(crate) context: Context,
-    pub(crate) table: Table,
     /// Empty while `background` has the engine, for calls that do not block.
-    pub(crate) engine: RefCell<Option<Box<Engine>>>,
-    pub(crate) background: OnceCell<Arc<Background>>,
+    engine: RefCell<Option<Box<Engine>>>,
+    background: OnceCell<Arc<Background>>,
 }
 
 impl Team {
-    pub(crate) fn new(engine: Engine) -> Self {
-        let group = engine.group();
-        let table = Table::new(group.job().platform, group.seats());
-        Self::from_parts(Context::new(Arc::clone(group)), table, Box::new(engine))
+    pub(crate) fn new(group: Arc<Group>) -> Self {
+        Self::with(Context::new(Arc::clone(&group)), Box::new(Engine::new(group)))
     }
 
-    pub(crate) fn from_parts(context: Context, table: Table, engine: Box<Engine>) -> Self {
-        Self { context, table, engine: RefCell::new(Some(engine)), background: OnceCell::new() }
+    fn with(context: Context, engine: Box<Engine>) -> Self {
+        Self { context, engine: RefCell::new(Some(engine)), background: OnceCell::new() }
     }
 
-    /// Checks the arguments and runs the call, under `signature` if it is part of some other call.
-    #[inline(always)]
-    pub(crate) fn call(
+    /// An allgather that peers see, and errors name, as the call with `signature`.
+    pub(crate) fn exchange<T: Pod>(&self, signature: Signature, own: &[T]) -> Result<Vec<T>> {
+        self.with_engine(|engine| engine.exchange(signature, own))
+    }
+
+    /// Makes collective calls in the background. This is the non-blocking form of every one.
+    ///
+    /// `calls` owns its buffers, and gives them back in its result. It takes its place in the
+    /// team's order now, so a later blocking call waits for it, and its peers may block or not.
+    ///
+    /// ```
+    /// # let world = symcoll::init()?;
+    /// let mut gradients = vec![1.0f32; 1000];
+    /// let request = world.start(move |world| {
+    ///     world.allreduce_in_place(&mut gradients, symcoll::Op::Avg)?;
+    ///     Ok(gradients)
+    /// });
+    /// // Compute something else here.
+    /// assert_eq!(request.wait()?[0], 1.0);
+    /// # Ok::<(), symcoll::Error>(())
+    /// ```
+    pub fn start<R: Send + 'static>(
         &self,
-        collective: Collective,
-        element: ElementType,
-        buffers: Buffers,
-        signature: Option<Signature>,
-    ) -> Result<()> {
-        let call =
-            match Call::new(collective, element, Lengths::from(&buffers), self.rank(), self.size())
-            {
-                Ok(call) => call,
-                Err(error) => return Err(self.refuse(error)),
-            };
-        let signature = signature.unwrap_or(call.signature);
-        if self.group.abroad().is_some() {
-            // A copy keeps `call` in registers on the path below.
-            return self.call_across(&call.clone(), buffers, signature);
+        calls: impl FnOnce(&Team) -> Result<R> + Send + 'static,
+    ) -> Request<R> {
+        if let Err(error) = self.check() {
+            return Request::done(Err(error));
         }
-        let plan = self.table.plan(&call);
-        let reduction = collective.op().map(|op| (element.dtype, op));
-        self.with_engine(
-            #[inline(always)]
-            |engine| {
-                let algorithm = engine
-                    .run(
-                        signature,
-                        reduction,
-                        (buffers, &call.extents),
-                        #[inline(always)]
-                        |steps| symcoll_collectives::run(steps, &call, plan),
-                    )
-                    .map_err(|halted| self.group.error(halted))?;
-                if self.group.job().settings.log >= log::Level::Debug {
-                    self.log_choice(engine, algorithm);
-                }
-                Ok(())
-            },
-        )
+        let (context, engine) =
+            (self.context(), self.engine.try_borrow_mut().ok().and_then(|mut own| own.take()));
+        let background = self.background.get_or_init(|| Background::new(Arc::clone(&self.group)));
+        background.start(engine, move |engine| {
+            let team = Self::with(context, engine);
+            let outcome = catch_unwind(AssertUnwindSafe(|| calls(&team))).unwrap_or_else(|_| {
+                team.abort("a call that it started panicked");
+                Err(team.group.error(symcoll_core::Halted))
+            });
+            (team.engine.take().or_else(|| team.recall_engine().ok()), outcome)
+        })
     }
 
+    /// Finishes the calls that were started, and takes the engine back.
     #[cold]
-    fn log_choice(&self, engine: &Engine, algorithm: Algorithm) {
-        let ((number, signature), team) = (engine.latest_call(), self.name());
-        let message = format_args!("#{number} on team \"{team}\", {signature}: {algorithm}");
-        log::line(self.group.world_ranks()[self.rank()], message);
+    fn recall_engine(&self) -> Result<Box<Engine>> {
+        let lost = || Error::Invalid("this team has lost its place in the order of calls".into());
+        self.background.get().ok_or_else(lost)?.finish()
     }
 
     /// Gives a call with bad arguments its place in the order, so that no peer pairs its own call
@@ -95,21 +91,7 @@ impl Team {
     /// A binding calls this for a collective that it turns down itself. It returns the error to give.
     #[cold]
     pub fn refuse(&self, error: Error) -> Error {
-        let posted = self.with_engine(|engine| {
-            let nothing = (Buffers::InPlace(&mut []), &Extents::default());
-            let refused = Signature::new(CallKind::Refused);
-            self.group
-                .abroad()
-                .filter(|_| self.check().is_ok())
-                .into_iter()
-                .for_each(|abroad| abroad.begin(refused));
-            let posted = engine.run(refused, None, nothing, |steps| {
-                steps.signal(POSTED);
-                Ok(())
-            });
-            posted.map_err(|halted| self.group.error(halted))
-        });
-        posted.err().unwrap_or(error)
+        self.with_engine(|engine| Ok(engine.refuse(error))).unwrap_or_else(|failure| failure)
     }
 
     /// Runs `call` after every call that was started before it.
@@ -129,9 +111,10 @@ impl Team {
     /// A rank that only sent learns here, at the latest, that its peers made different calls.
     /// Once its world is closed, a rank may exit at any moment without counting as dead.
     pub fn close(self) -> Result<()> {
-        let settled =
-            self.with_engine(|engine| engine.settle().map_err(|halted| self.group.error(halted)));
-        let outcome = settled.and_then(|()| self.post.finish_sending()).and_then(|()| self.quiet());
+        let outcome = self
+            .with_engine(Engine::verify_calls)
+            .and_then(|()| self.p2p.finish_sending())
+            .and_then(|()| self.quiet());
         if !self.group.is_inherited() {
             self.group.close();
         }

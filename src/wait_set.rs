@@ -44,7 +44,7 @@ impl<T: Scalar> Window<T> {
     #[inline]
     pub fn fetch(&self, index: usize) -> Result<T> {
         self.remote("fetch", index, 1, self.memory.group.rank())?;
-        let value = self.memory.group.test("fetch", || Some(self.observe(index)))?;
+        let value = self.backend().test("fetch", || Some(self.observe(index)))?;
         Ok(value.unwrap_or(T::zeroed()))
     }
 
@@ -59,7 +59,7 @@ impl<T: Scalar> Window<T> {
     pub fn wait_until(&self, index: usize, cmp: Cmp, value: T) -> Result<T> {
         self.remote("wait_until", index, 1, self.memory.group.rank())?;
         let unmet = || Some(Unmet::new(index, cmp, value, self.observe(index)));
-        self.memory.group.wait("wait_until", unmet, || {
+        self.backend().wait("wait_until", unmet, || {
             Some(self.observe(index)).filter(|&now| cmp.holds(now, value))
         })
     }
@@ -68,16 +68,13 @@ impl<T: Scalar> Window<T> {
     #[inline]
     pub fn test(&self, index: usize, cmp: Cmp, value: T) -> Result<bool> {
         self.remote("test", index, 1, self.memory.group.rank())?;
-        Ok(self
-            .memory
-            .group
-            .test("test", || cmp.holds(self.observe(index), value).then_some(()))?
-            .is_some())
+        let look = || cmp.holds(self.observe(index), value).then_some(());
+        Ok(self.backend().test("test", look)?.is_some())
     }
 
     #[inline(always)]
     fn observe(&self, index: usize) -> T {
-        self.memory.group.observe(&self.memory.block, index)
+        self.backend().load(&self.memory.block, index)
     }
 }
 
@@ -89,16 +86,8 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
 
     /// Waits until each element has compared true. An empty set returns at once.
     pub fn wait_until_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<()> {
-        let search = self.search("wait_until_all", cmp, operand.into())?;
-        let mut waiting = search.condition.positions(0).peekable();
-        self.window.memory.group.wait(
-            search.call,
-            || search.unmet(),
-            || {
-                while waiting.next_if(|&position| search.holds(position)).is_some() {}
-                waiting.peek().is_none().then_some(())
-            },
-        )
+        let condition = self.condition("wait_until_all", cmp, operand.into())?;
+        self.window.backend().wait_until_all(&self.window.memory.block, &condition)
     }
 
     /// Waits until an element compares true, and returns its position. An empty set gives `None`.
@@ -109,9 +98,9 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
         cmp: Cmp,
         operand: impl Into<Operand<'a, T>>,
     ) -> Result<Option<usize>> {
-        let search = self.search("wait_until_any", cmp, operand.into())?;
-        let first = search.fair_start();
-        search.wait(|| search.matches(first).next())
+        let condition = self.condition("wait_until_any", cmp, operand.into())?;
+        let first = condition.fair_start(&self.window.memory.searches);
+        self.window.backend().wait_until_any(&self.window.memory.block, &condition, first)
     }
 
     /// Waits until an element compares true, and returns the positions of all that do, in order.
@@ -121,35 +110,40 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
         cmp: Cmp,
         operand: impl Into<Operand<'a, T>>,
     ) -> Result<Vec<usize>> {
-        let search = self.search("wait_until_some", cmp, operand.into())?;
-        Ok(search.wait(|| search.some())?.unwrap_or_default())
+        let condition = self.condition("wait_until_some", cmp, operand.into())?;
+        self.window.backend().wait_until_some(&self.window.memory.block, &condition)
     }
 
     /// Whether every element compares true. That holds for an empty set.
     pub fn test_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<bool> {
-        let search = self.search("test_all", cmp, operand.into())?;
-        let look = || search.condition.positions(0).all(|at| search.holds(at)).then_some(());
-        Ok(self.window.memory.group.test(search.call, look)?.is_some())
+        let condition = self.condition("test_all", cmp, operand.into())?;
+        let holds = |position| condition.holds(position, |index| self.window.observe(index));
+        let look = || condition.positions(0).all(holds).then_some(());
+        Ok(self.window.backend().test("test_all", look)?.is_some())
     }
 
     /// [`Self::wait_until_any`] that does not wait.
     pub fn test_any(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<Option<usize>> {
-        let search = self.search("test_any", cmp, operand.into())?;
-        self.window.memory.group.test(search.call, || search.matches(search.fair_start()).next())
+        let condition = self.condition("test_any", cmp, operand.into())?;
+        let first = condition.fair_start(&self.window.memory.searches);
+        let look = || condition.matches(first, |index| self.window.observe(index)).next();
+        self.window.backend().test("test_any", look)
     }
 
     /// [`Self::wait_until_some`] that does not wait.
     pub fn test_some(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<Vec<usize>> {
-        let search = self.search("test_some", cmp, operand.into())?;
-        Ok(self.window.memory.group.test(search.call, || search.some())?.unwrap_or_default())
+        let condition = self.condition("test_some", cmp, operand.into())?;
+        let look = || condition.some(|index| self.window.observe(index));
+        Ok(self.window.backend().test("test_some", look)?.unwrap_or_default())
     }
 
-    fn search(
+    /// Checks the set and the arguments.
+    fn condition(
         &self,
         call: &'static str,
         cmp: Cmp,
         operand: Operand<'a, T>,
-    ) -> Result<Search<'a, T>> {
+    ) -> Result<Condition<'a, T>> {
         let Range { start, end } = self.elements;
         let backwards = || Error::invalid(format_args!("{call}: {start}..{end} runs backwards"));
         let count = end.checked_sub(start).ok_or_else(backwards)?;
@@ -164,50 +158,6 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
             }
         }
         let excluded = self.excluded.unwrap_or_default();
-        Ok(Search {
-            call,
-            window: self.window,
-            condition: Condition { elements: start..end, excluded, cmp, operand },
-        })
-    }
-}
-
-/// A checked comparison over a set.
-struct Search<'a, T> {
-    call: &'static str,
-    window: &'a Window<T>,
-    condition: Condition<'a, T>,
-}
-
-impl<T: Scalar> Search<'_, T> {
-    fn holds(&self, position: usize) -> bool {
-        self.condition
-            .holds(position, self.window.observe(self.condition.elements.start + position))
-    }
-
-    fn matches(&self, first: usize) -> impl Iterator<Item = usize> {
-        self.condition.positions(first).filter(|&position| self.holds(position))
-    }
-
-    fn some(&self) -> Option<Vec<usize>> {
-        Some(Vec::from_iter(self.matches(0))).filter(|positions| !positions.is_empty())
-    }
-
-    fn unmet(&self) -> Option<Unmet> {
-        self.condition.first_unmet(|index| self.window.observe(index))
-    }
-
-    fn fair_start(&self) -> usize {
-        self.condition.fair_start(&self.window.memory.searches)
-    }
-
-    /// Waits for `look`, unless the set is empty.
-    fn wait<R>(&self, mut look: impl FnMut() -> Option<R>) -> Result<Option<R>> {
-        let is_empty = self.condition.positions(0).next().is_none();
-        self.window.memory.group.wait(
-            self.call,
-            || self.unmet(),
-            || if is_empty { Some(None) } else { look().map(Some) },
-        )
+        Ok(Condition { elements: start..end, excluded, cmp, operand })
     }
 }

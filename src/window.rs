@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use bytemuck::TransparentWrapper;
-use symcoll_core::Remote;
-use symcoll_cpu::{Block, Group, Overlay};
+use symcoll_core::{OneSided, Remote};
+use symcoll_cpu::Cpu;
+use symcoll_runtime::Group;
+use symcoll_runtime::memory::{Block, Overlay};
 
 use crate::{Element, Error, Result};
 
@@ -52,7 +54,7 @@ pub struct Slot<'a, T> {
 impl<T: Element> Window<T> {
     pub(crate) fn new(group: Arc<Group>, block: Arc<Block>) -> Self {
         group.add_window(&block);
-        let _hold = group.abroad().map(|abroad| abroad.expose(&group, &block));
+        let _hold = group.remote().map(|remote| remote.expose(&block, group.local_rank()));
         Self::wrap(Memory { group, bytes: block.bytes(), block, _hold, searches: Arc::default() })
     }
 
@@ -90,7 +92,8 @@ impl<T: Element> Window<T> {
         if self.memory.group.is_inherited() {
             return Err(Error::Forked);
         }
-        self.memory.group.read(bytemuck::cast_slice_mut(target), source.memory, source.offset);
+        let own = self.memory.group.local_rank();
+        self.backend().read(bytemuck::cast_slice_mut(target), source.memory, own, source.offset);
         Ok(())
     }
 
@@ -98,7 +101,7 @@ impl<T: Element> Window<T> {
     #[inline]
     pub fn write(&self, offset: usize, source: &[T]) -> Result<()> {
         let target = self.remote("write", offset, source.len(), self.memory.group.rank())?;
-        symcoll_core::OneSided::put(&*self.memory.group, target, bytemuck::cast_slice(source))
+        self.backend().put(target, bytemuck::cast_slice(source), self.memory.group.rank())
     }
 
     /// The address of `rank`'s copy in this process, valid while this window lives. A rank on
@@ -112,15 +115,20 @@ impl<T: Element> Window<T> {
             return Err(Error::Forked);
         }
         let remote = || Error::invalid(format_args!("peer_ptr: rank {rank} is on another host"));
-        Ok(self.memory.block.expose(self.memory.group.seat_of(rank).ok_or_else(remote)?).cast())
+        Ok(self
+            .memory
+            .block
+            .expose(self.memory.group.local_rank_of(rank).ok_or_else(remote)?)
+            .cast())
     }
 
     /// Where `rank`'s copy is in this process, if it is on this host. Unlike [`Self::peer_ptr`], this
     /// is only for comparing addresses: a forked child gets no copy of it.
     #[inline]
     pub fn peer_address(&self, rank: usize) -> Option<usize> {
-        let seat = (rank < self.memory.group.size()).then(|| self.memory.group.seat_of(rank))??;
-        Some(self.memory.block.address(seat).addr())
+        let local_rank =
+            (rank < self.memory.group.size()).then(|| self.memory.group.local_rank_of(rank))??;
+        Some(self.memory.block.address(local_rank).addr())
     }
 
     /// Copies `pages` of the program's own to the start of this rank's copy, and then makes them that
@@ -133,7 +141,14 @@ impl<T: Element> Window<T> {
     #[allow(unsafe_code)]
     pub unsafe fn overlay(&self, pages: Range<usize>) -> Result<Overlay> {
         // SAFETY: the caller vouches for the pages.
-        unsafe { Overlay::new(Arc::clone(&self.memory.block), self.memory.group.seat(), pages) }
+        unsafe {
+            Overlay::new(Arc::clone(&self.memory.block), self.memory.group.local_rank(), pages)
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn backend(&self) -> Cpu<'_> {
+        Cpu(&self.memory.group)
     }
 
     /// Checks that `count` elements from `offset` exist on `rank`.
@@ -148,7 +163,7 @@ impl<T: Element> Window<T> {
         if rank >= self.memory.group.size() || offset > self.len() || count > self.len() - offset {
             return Err(self.out_of_bounds(call, offset, count, rank));
         }
-        Ok(Remote { memory: &self.memory.block, rank, offset: offset * size_of::<T>() })
+        Ok(Remote { memory: &self.memory.block, offset: offset * size_of::<T>() })
     }
 
     #[cold]

@@ -8,8 +8,8 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use symcoll::device::{Backend, DeviceTeam, Operation};
 use symcoll::limits::{MAX_ALLOCATION, MAX_RANKS, MAX_TEAMS};
 use symcoll::{Error, Launcher, Settings, Simd};
-use symcoll_cpu::Processor;
-use symcoll_cpu::host::{cores, memory};
+use symcoll_kernels::Processor;
+use symcoll_runtime::host::{cores, memory};
 
 use crate::Outcome;
 

@@ -17,8 +17,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use symcoll::limits::MAX_RANKS;
 use symcoll::{JobId, Venue};
-use symcoll_core::rendezvous::Beacon;
-use symcoll_cpu::host::cores;
+use symcoll_runtime::bootstrap::LocalityProbe;
+use symcoll_runtime::host::cores;
 
 use crate::{Outcome, child};
 
@@ -104,7 +104,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
             }
         }
         for (rank, pid, status) in running.reap() {
-            tombstones.extend(Beacon::tombstone(&job, rank));
+            tombstones.extend(LocalityProbe::tombstone(&job, rank));
             if !status.success() {
                 eprintln!("symcoll: rank {rank} (pid {pid}) failed with {status}");
                 let code = status.code().or(status.signal().map(|signal| 128 + signal));

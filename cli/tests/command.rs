@@ -61,7 +61,8 @@ fn bench_and_doctor_cover_npus() {
     fails("ASCEND_HOME_PATH=/nowhere $S bench --backend acl", 1, "cannot load libacl_rt.so");
     let report = succeeds("$S doctor");
     assert!(
-        report.contains("backend acl    8 x ") && report.contains("emulated     signal set and add"),
+        report.contains("backend acl    8 x ")
+            && report.contains("emulated     signal set and add"),
         "{report}"
     );
 }
@@ -84,7 +85,7 @@ fn run_passes_arguments_as_they_are() {
 
 #[test]
 fn run_binds_ranks_only_when_there_are_enough_cores() {
-    let cores = symcoll_cpu::host::cores::allowed().len();
+    let cores = symcoll_runtime::host::cores::allowed().len();
     let counts =
         |flags: String| succeeds(&format!("$S run {flags} -- env -u OMP_NUM_THREADS nproc"));
     assert_eq!(counts(format!("-n {cores}")), "1\n".repeat(cores));

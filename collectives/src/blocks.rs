@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use symcoll_core::steps::LINE;
+use symcoll_core::executor::LINE;
 
 /// A buffer that holds one block for each rank, in rank order.
 pub trait Blocks {
@@ -71,13 +71,13 @@ impl Blocks for Uneven {
 
 /// Piece `index` of `whole`, cut into pieces of `length`. Past the end, pieces are empty.
 #[inline(always)]
-pub fn piece(whole: Range<usize>, length: usize, index: usize) -> Range<usize> {
+pub fn nth_part(whole: Range<usize>, length: usize, index: usize) -> Range<usize> {
     let start = whole.end.min(whole.start + index * length);
     start..whole.end.min(start + length)
 }
 
 /// The size of each of `ranks` shares of `bytes`, in whole cache lines.
 #[inline(always)]
-pub fn share_length(bytes: usize, ranks: usize) -> usize {
+pub fn shard_length(bytes: usize, ranks: usize) -> usize {
     bytes.div_ceil(ranks).next_multiple_of(LINE)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use symcoll_core::steps::{Buffers, Extents};
+use symcoll_core::executor::{Buffers, Extents};
 use symcoll_core::{CallKind, DType, ElementType, Error, Op, Result, Signature};
 
 /// A collective, with every argument but its buffers. Counts are in elements, one for each rank.
@@ -24,7 +24,32 @@ pub enum Collective<'a> {
     Scan(Op),
 }
 
-impl Collective<'_> {
+impl<'a> Collective<'a> {
+    /// The collective of this `kind`, which takes from the other arguments only those that it has.
+    /// `send` and `receive` are this rank's counts to and from each rank.
+    pub fn of(
+        kind: CallKind,
+        op: Op,
+        root: usize,
+        send: &'a [usize],
+        receive: &'a [usize],
+    ) -> Self {
+        match kind {
+            CallKind::Allreduce => Self::Allreduce(op),
+            CallKind::Broadcast => Self::Broadcast { root },
+            CallKind::Alltoall => Self::Alltoall,
+            CallKind::Alltoallv => Self::Alltoallv { send, receive },
+            CallKind::Allgather => Self::Allgather,
+            CallKind::Allgatherv => Self::Allgatherv(receive),
+            CallKind::ReduceScatter => Self::ReduceScatter(op),
+            CallKind::ReduceScatterv => Self::ReduceScatterv(op, send),
+            CallKind::Reduce => Self::Reduce { op, root },
+            CallKind::Gather => Self::Gather { root },
+            CallKind::Scatter => Self::Scatter { root },
+            CallKind::Scan => Self::Scan(op),
+            _ => Self::Barrier,
+        }
+    }
     /// Which collective this is.
     #[inline]
     pub fn kind(&self) -> CallKind {
@@ -161,6 +186,12 @@ pub struct Needs {
 }
 
 impl<'a> Call<'a> {
+    /// Its type and operator, if it reduces.
+    #[inline(always)]
+    pub fn reduction(&self) -> Option<(DType, Op)> {
+        self.collective.op().map(|op| (self.dtype, op))
+    }
+
     /// Checks the arguments of `rank`, in a team of `size`.
     #[inline(always)]
     pub fn new(

@@ -1,12 +1,15 @@
 //! The one table that chooses how a collective runs.
 
-use symcoll_core::steps::{LINE, Platform, SLOTS, tile_capacity};
-use symcoll_core::{Algorithm, CallKind};
+use symcoll_core::executor::{LINE, Platform, SLOTS, chunk_capacity};
+use symcoll_core::{Algorithm, CallKind, Halted};
 
 use crate::Call;
 
 /// Inputs and outputs of this many bytes each, over all ranks, outgrow a usual last-level cache.
 const UNCACHED: usize = 16 << 20;
+
+/// The algorithm that ran, or word that the team has failed.
+pub type Outcome = Result<Algorithm, Halted>;
 
 /// How to run one call.
 #[derive(Clone, Copy, Debug)]
@@ -18,19 +21,19 @@ pub struct Plan {
     /// Whether a direct allreduce or scan first copies its input to its output, and works in place.
     pub in_output: bool,
     /// Bytes that a rank stages in one round.
-    pub tile: usize,
+    pub chunk: usize,
     /// The part of a tile that is for one peer, where each gets different data.
-    pub piece: usize,
+    pub cell: usize,
 }
 
 impl Plan {
     /// The largest buffer or block that a staged call moves in one round, through packets alone.
-    pub fn single_tile(self, kind: CallKind, size: usize) -> usize {
+    pub fn single_chunk(self, kind: CallKind, size: usize) -> usize {
         use CallKind::*;
         match kind {
-            Alltoall | Alltoallv | ReduceScatter | ReduceScatterv | Scatter => self.piece,
-            Allreduce | Reduce | Scan if self.two_shot => self.piece * size,
-            _ => self.tile,
+            Alltoall | Alltoallv | ReduceScatter | ReduceScatterv | Scatter => self.cell,
+            Allreduce | Reduce | Scan if self.two_shot => self.cell * size,
+            _ => self.chunk,
         }
     }
 }
@@ -42,51 +45,52 @@ pub struct Table {
     break_even: usize,
     /// Up to these, a broadcast and a reduce_scatter are staged, even on symmetric memory.
     staged_broadcast: usize,
-    staged_share: usize,
+    staged_shard: usize,
     /// Below this, calls work [`Plan::in_output`].
     in_output: usize,
     forced: Option<Algorithm>,
-    tile: usize,
-    piece: usize,
+    chunk: usize,
+    cell: usize,
 }
 
 impl Table {
     /// The table of a team of `size` ranks.
     pub fn new(platform: Platform, size: usize) -> Self {
         // What a core copies in the time of a meeting, which is longer if it must switch ranks.
-        let meeting = platform.first_cache / if platform.crowded { 1 } else { 4 };
-        let table = Self::with_meeting(meeting, tile_capacity(size), platform.forced, size);
+        let sync_cost = platform.first_cache / if platform.oversubscribed { 1 } else { 4 };
+        let table = Self::with_sync_cost(sync_cost, chunk_capacity(size), platform.forced, size);
         // Reading a peer's input takes its lines out of that peer's cache, and refilling the input then
         // costs more than staging would have. Larger inputs have left that cache anyway.
-        let cached = if platform.crowded { 0 } else { SLOTS * table.tile / (size - 1).max(1) };
+        let cached =
+            if platform.oversubscribed { 0 } else { SLOTS * table.chunk / (size - 1).max(1) };
         Self {
             staged_broadcast: table.staged_broadcast.max(cached),
-            staged_share: table.staged_share.max(cached / size),
-            in_output: if platform.crowded { 0 } else { UNCACHED / size },
+            staged_shard: table.staged_shard.max(cached / size),
+            in_output: if platform.oversubscribed { 0 } else { UNCACHED / size },
             ..table
         }
     }
 
-    /// The table of `size` ranks that each copy `meeting` bytes in the time that a meeting takes,
-    /// and stage `tile` bytes in a round.
-    pub fn with_meeting(
-        meeting: usize,
-        tile: usize,
+    /// The table of `size` ranks that each copy `sync_cost` bytes in the time that a meeting takes,
+    /// and stage `chunk` bytes in a round.
+    pub fn with_sync_cost(
+        sync_cost: usize,
+        chunk: usize,
         forced: Option<Algorithm>,
         size: usize,
     ) -> Self {
         let peers = (size - 1).max(1);
-        let piece = tile / peers / LINE * LINE;
-        let break_even = meeting / peers;
+        let cell = chunk / peers / LINE * LINE;
+        let break_even = sync_cost / peers;
         // A sender whose message fits in its packet waits for nobody.
         Self {
             break_even,
-            staged_broadcast: tile,
-            staged_share: break_even,
+            staged_broadcast: chunk,
+            staged_shard: break_even,
             in_output: 0,
             forced,
-            tile,
-            piece,
+            chunk,
+            cell,
         }
     }
 
@@ -106,14 +110,14 @@ impl Table {
             direct: direct && !swaps,
             two_shot,
             in_output: call.bytes < self.in_output,
-            tile: self.tile,
-            piece: self.piece,
+            chunk: self.chunk,
+            cell: self.cell,
         }
     }
 
     /// The sizes at which every call's choices change: the break-even point, a tile and a piece.
     pub fn thresholds(&self) -> [usize; 3] {
-        [self.break_even, self.tile, self.piece]
+        [self.break_even, self.chunk, self.cell]
     }
 
     /// The size above which a call on symmetric memory goes direct.
@@ -122,9 +126,9 @@ impl Table {
         use CallKind::*;
         match kind {
             Broadcast => self.staged_broadcast,
-            ReduceScatter | ReduceScatterv => self.staged_share,
-            Gather => self.tile,
-            Scatter => self.piece,
+            ReduceScatter | ReduceScatterv => self.staged_shard,
+            Gather => self.chunk,
+            Scatter => self.cell,
             _ => self.break_even,
         }
     }

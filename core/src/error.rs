@@ -125,16 +125,17 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// A sender and a receiver of an alltoallv, each with its count for the block between them.
-    pub fn uneven_pair(
+    /// The first mismatch in an alltoallv. Each pair is a sender and a receiver, each with its count
+    /// for the block between them.
+    pub fn of_counts(
         dtype: crate::DType,
-        (from, count): (usize, usize),
-        (to, room): (usize, usize),
-    ) -> Self {
-        Self::mismatch(
+        mut pairs: impl Iterator<Item = ((usize, usize), (usize, usize))>,
+    ) -> Option<Self> {
+        let ((from, count), (to, room)) = pairs.find(|(sent, expected)| sent.1 != expected.1)?;
+        Some(Self::mismatch(
             (from, format_args!("alltoallv of {count} x {dtype} to rank {to}")),
             (to, format_args!("alltoallv of {room} x {dtype} from rank {from}")),
-        )
+        ))
     }
 
     /// A mismatch between two ranks' calls, worded the same whichever of them finds it.

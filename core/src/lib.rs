@@ -6,30 +6,27 @@
 mod element;
 mod element_type;
 mod error;
+mod fifos;
 mod one_sided;
 mod op;
-mod pipes;
 mod scalar;
 mod settings;
 mod signature;
 mod timeout;
 
-pub mod arena;
-pub mod hosts;
+pub mod executor;
 pub mod limits;
 pub mod log;
-pub mod pieces;
 pub mod reference;
-pub mod rendezvous;
-pub mod steps;
+pub mod topology;
 
 pub use element::{DType, Element, F8E4M3, F8E5M2, Minifloat};
 pub use element_type::ElementType;
 pub use error::{Cause, Error, Failure, Halted, RankList, Result};
+pub use fifos::{Fifos, RendezvousHandle};
 pub use half::{bf16, f16};
 pub use one_sided::{Cmp, Condition, OneSided, Operand, Remote, Scope, Signal, Unmet, Update};
 pub use op::{Op, OpKind};
-pub use pipes::{Loan, Pipes};
 pub use scalar::{Atomic, Bitwise, Scalar};
 pub use settings::{
     Algorithm, DeviceErrors, Settings, Simd, Transport, parse_duration, parse_size,

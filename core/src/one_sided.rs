@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Atomic, DType, Error, Result, Scalar, with_type};
+use crate::{Atomic, Bitwise, Cause, DType, Error, Result, Scalar, with_type};
 
 /// How a wait or test compares an element (on the left) with its operand.
 #[derive(
@@ -147,10 +147,20 @@ impl<T: Scalar> Condition<'_, T> {
         ((u128::from(turn) * self.elements.len() as u128) >> 64) as usize
     }
 
-    /// Whether `value` satisfies the element at `position`.
+    /// Whether the element at `position` compares true, given how to `read` one by its index.
     #[inline]
-    pub fn holds(&self, position: usize, value: T) -> bool {
-        self.cmp.holds(value, self.operand_at(position))
+    pub fn holds(&self, position: usize, read: impl Fn(usize) -> T) -> bool {
+        self.cmp.holds(read(self.elements.start + position), self.operand_at(position))
+    }
+
+    /// The positions that compare true, in the order of [`Self::positions`].
+    pub fn matches(&self, first: usize, read: impl Fn(usize) -> T) -> impl Iterator<Item = usize> {
+        self.positions(first).filter(move |&position| self.holds(position, &read))
+    }
+
+    /// All the positions that compare true, if there are any.
+    pub fn some(&self, read: impl Fn(usize) -> T) -> Option<Vec<usize>> {
+        Some(Vec::from_iter(self.matches(0, read))).filter(|positions| !positions.is_empty())
     }
 
     /// The first element that compares false, given how to `read` one by its index.
@@ -274,68 +284,85 @@ impl<T> From<Signal<T>> for Update<T> {
     }
 }
 
-/// A position in one member's copy of an allocation.
+/// A symmetric address: the same position in every member's copy of an allocation.
 #[derive(Debug)]
 pub struct Remote<'a, M> {
     /// The allocation.
     pub memory: &'a M,
-    /// Whose copy.
-    pub rank: usize,
     /// Bytes from its start.
     pub offset: usize,
 }
 
-/// One rank's one-sided access to the memory of a team.
+impl<M> Copy for Remote<'_, M> {}
+
+impl<M> Clone for Remote<'_, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+/// The primitives of a backend. The public one-sided calls are these, and they are enough to run
+/// every collective.
 ///
-/// The caller has checked ranks and bounds, so a backend may panic on a bad one. Writes need not
-/// be complete on return, only ordered as `fence` and `quiet` promise, and the source reusable.
+/// The caller has checked ranks and bounds, so a backend may panic on a bad one. On return a write's
+/// source may be reused. The write need not be complete, only ordered as `fence` and `quiet` promise.
 pub trait OneSided {
     /// A symmetric allocation.
     type Memory;
 
-    /// Copies `source` to a member.
-    fn put(&self, target: Remote<Self::Memory>, source: &[u8]) -> Result<()>;
+    /// Copies `source` to `rank`.
+    fn put(&self, target: Remote<Self::Memory>, source: &[u8], rank: usize) -> Result<()>;
 
-    /// Copies from a member into `target`.
-    fn get(&self, target: &mut [u8], source: Remote<Self::Memory>) -> Result<()>;
+    /// Copies from `rank` into `target`.
+    fn get(&self, target: &mut [u8], source: Remote<Self::Memory>, rank: usize) -> Result<()>;
 
-    /// Changes a signal, after this thread's earlier puts to the same member.
-    fn signal<T: Atomic>(&self, target: Remote<Self::Memory>, signal: Signal<T>) -> Result<()>;
-
-    /// [`Self::put`], and then [`Self::signal`] on the same member.
-    fn put_signal<T: Atomic>(
+    /// Puts `data` to each of `ranks`, and then changes a signal there. A rank that sees the signal
+    /// also sees the data, and this thread's earlier puts to it.
+    fn put_signal<T: Bitwise>(
         &self,
         data: (Remote<Self::Memory>, &[u8]),
         signal: (Remote<Self::Memory>, Signal<T>),
+        ranks: Range<usize>,
     ) -> Result<()>;
 
-    /// Applies an atomic operation.
-    fn update<T: Atomic>(
+    /// Applies an atomic operation on `rank`, and returns the earlier value.
+    fn fetch_op<T: Atomic>(
         &self,
         target: Remote<Self::Memory>,
         update: Update<T>,
         order: Ordering,
-        scope: Scope,
+        rank: usize,
     ) -> Result<T>;
 
-    /// Reads one of this rank's elements, along with what was put before it.
-    fn observe<T: Scalar>(&self, memory: &Self::Memory, index: usize) -> T;
-
-    /// Repeats `look` until it finds something, waking whenever this rank's memory changes.
-    /// `unmet` describes what is missing, if the wait times out.
-    fn wait<R>(
+    /// Waits until each element of `condition`, in this rank's copy, has compared true.
+    fn wait_until_all<T: Scalar>(
         &self,
-        call: &'static str,
-        unmet: impl Fn() -> Option<Unmet>,
-        look: impl FnMut() -> Option<R>,
-    ) -> Result<R>;
+        memory: &Self::Memory,
+        condition: &Condition<T>,
+    ) -> Result<()>;
 
-    /// Tries `look` once. It fails if a member has died, so that a polling loop cannot hang.
-    fn test<R>(&self, call: &'static str, look: impl FnMut() -> Option<R>) -> Result<Option<R>>;
+    /// Waits until one does, and returns its position. The search may start at position `first`.
+    /// A condition with no elements gives `None`.
+    fn wait_until_any<T: Scalar>(
+        &self,
+        memory: &Self::Memory,
+        condition: &Condition<T>,
+        first: usize,
+    ) -> Result<Option<usize>>;
+
+    /// Waits until one does, and returns the positions of all that do.
+    fn wait_until_some<T: Scalar>(
+        &self,
+        memory: &Self::Memory,
+        condition: &Condition<T>,
+    ) -> Result<Vec<usize>>;
 
     /// Orders earlier writes before later ones, for each member.
     fn fence(&self) -> Result<()>;
 
     /// Completes earlier writes.
     fn quiet(&self) -> Result<()>;
+
+    /// Fails the team, which ends every member's waits, and returns its error.
+    fn fail(&self, cause: Cause) -> Error;
 }

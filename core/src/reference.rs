@@ -2,7 +2,7 @@
 
 use bytemuck::pod_read_unaligned as read;
 
-use crate::hosts::{Hosts, halves};
+use crate::topology::{Topology, halves};
 use crate::{DType, F8E4M3, F8E5M2, Op, bf16, f16};
 
 /// The order in which a reduction combines the ranks' inputs.
@@ -16,13 +16,13 @@ pub enum Order {
 
 impl Order {
     /// Rank order on each host, and then the tree of hosts.
-    pub fn of_all(hosts: &Hosts) -> Self {
+    pub fn of_all(hosts: &Topology) -> Self {
         Self::tree(hosts, 0..hosts.count())
     }
 
     /// That of a scan, up to `rank`: the subtrees before its host, nearest first, and then the
     /// ranks of that host. If hosts' ranks are not consecutive, it is rank order.
-    pub fn up_to(hosts: &Hosts, rank: usize) -> Self {
+    pub fn up_to(hosts: &Topology, rank: usize) -> Self {
         if !hosts.are_consecutive() {
             return Self::ranks(0..=rank);
         }
@@ -56,7 +56,7 @@ impl Order {
         Self::Sequence(ranks.map(Self::Rank).collect())
     }
 
-    fn tree(hosts: &Hosts, node: std::ops::Range<usize>) -> Self {
+    fn tree(hosts: &Topology, node: std::ops::Range<usize>) -> Self {
         match node.len() {
             1 => Self::ranks(hosts.members(node.start).iter().copied()),
             _ => Self::Sequence(halves(node).map(|half| Self::tree(hosts, half)).into()),

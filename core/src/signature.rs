@@ -146,6 +146,11 @@ impl Signature {
         CallKind::from_repr(self.0[0] as u8).unwrap_or(CallKind::Refused)
     }
 
+    /// The element type, if the call has one.
+    pub fn element(self) -> Option<ElementType> {
+        ElementType::from_bits(self.field(Self::TYPE))
+    }
+
     fn field(self, bits: Range<u32>) -> u32 {
         (self.0[0] >> bits.start & ((1 << bits.len()) - 1)) as u32
     }
@@ -155,7 +160,7 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let [_, count, detail] = self.0;
         write!(f, "{}", self.kind())?;
-        match ElementType::from_bits(self.field(Self::TYPE)) {
+        match self.element() {
             Some(dtype) if self.kind() == CallKind::Alltoallv => write!(f, " of {dtype}")?,
             Some(dtype) => write!(f, " of {count} x {dtype}")?,
             None => {}

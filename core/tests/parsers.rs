@@ -1,10 +1,9 @@
-//! The settings parser and the rendezvous messages, on input as people and strangers give it.
+//! The settings parser, on input as people give it.
 
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use symcoll_core::rendezvous::Message;
 use symcoll_core::{Algorithm, Error, Settings, Simd, log};
 
 const NAMES: [&str; 8] =
@@ -69,20 +68,6 @@ proptest! {
     fn any_setting_is_taken_or_named(name in prop::sample::select(&NAMES[..]), text in "[-+0-9. _eE]{0,24}(ns|ms|s|m|h|y|k|gib|\\PC{0,3}){0,3}") {
         if let Err(error) = with(name, &text) {
             prop_assert!(matches!(&error, Error::Setting(message) if message.contains(name)));
-        }
-    }
-
-    #[test]
-    fn a_damaged_message_is_dropped_or_is_some_message(at in 0usize..40, junk in prop::collection::vec(any::<u8>(), 0..6), proof: u128) {
-        let hello = Message::Hello { version: "0.1.0".into(), proof, rank: 3, size: 300 };
-        for message in [hello, Message::Outcome(Err(Error::Startup("a rank is missing".into())))] {
-            let mut bytes = message.encode();
-            prop_assert_eq!(Message::decode(&bytes), Some(message));
-            prop_assert_eq!(Message::decode(&bytes[..at % bytes.len()]), None);
-            bytes.splice(at % bytes.len()..=at % bytes.len(), junk.iter().copied());
-            if let Some(other) = Message::decode(&bytes) {
-                prop_assert_eq!(Message::decode(&other.encode()), Some(other));
-            }
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use symcoll_device::{Allocation, calls};
 
-use super::heap::Lease;
+use super::heap::AllocationGuard;
 use crate::{DType, Error, Result, Scalar};
 
 /// Elements in a device's memory, from [`DeviceTeam::symmetric`] or [`DeviceTeam::private`].
@@ -19,7 +19,7 @@ pub struct DeviceArray {
 }
 
 pub(super) enum Owner {
-    Symmetric { _lease: Lease },
+    Symmetric { _guard: AllocationGuard },
     Private { _memory: Arc<Allocation> },
 }
 

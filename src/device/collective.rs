@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use symcoll_collectives::{Call, Lengths};
-use symcoll_core::steps::Area;
+use symcoll_core::executor::Area;
 use symcoll_core::{CallKind, Signature};
-use symcoll_device::{Inside, MAX_RANKS, Offers};
+use symcoll_device::{Descriptors, MAX_RANKS, StreamInner};
 
-use super::runner::Turn;
+use super::runner::LaunchArguments;
 use super::team::Order;
 use super::{DeviceSlice, DeviceTeam, Stream};
 use crate::{Collective, DType, ElementType, Error, Op, Result};
@@ -112,21 +112,28 @@ impl DeviceTeam {
         }
         let Order { host, calls, last_stream, .. } = &mut *self.begin_call()?;
         *calls += 1;
-        let offers = &|areas: &[Area]| self.offers(areas, &buffers);
-        let turn = Turn { call, number: *calls, buffers: buffers.clone(), host, offers, stream };
+        let descriptors = &|areas: &[Area]| self.descriptors(areas, &buffers);
+        let turn = LaunchArguments {
+            call,
+            number: *calls,
+            buffers: buffers.clone(),
+            host,
+            descriptors,
+            stream,
+        };
         self.or_abort(follow(last_stream, stream).and_then(|()| self.runner.collective(&turn)))
     }
 
     /// Where each rank has the offered `areas` mapped, if they are symmetric.
-    fn offers(&self, areas: &[Area], buffers: &[Range<u64>; 2]) -> Option<Offers> {
+    fn descriptors(&self, areas: &[Area], buffers: &[Range<u64>; 2]) -> Option<Descriptors> {
         // This is no address, but is not "no offer" either.
-        let mut offers = [[16; MAX_RANKS]; 2];
+        let mut descriptors = [[16; MAX_RANKS]; 2];
         for area in
             areas.iter().map(|&area| area as usize).filter(|&area| !buffers[area].is_empty())
         {
-            offers[area] = self.segments.seen_at(self.rank(), buffers[area].clone())?;
+            descriptors[area] = self.segments.seen_at(self.rank(), buffers[area].clone())?;
         }
-        Some(offers)
+        Some(descriptors)
     }
 }
 

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 use bytemuck::{Pod, Zeroable};
 use range_alloc::RangeAllocator;
 use symcoll_core::{CallKind, Signature, lock};
-use symcoll_device::{Allocation, Device, Export, Inside, MAX_RANKS, MAX_SEGMENTS, Stream};
+use symcoll_device::{Allocation, Device, Export, MAX_RANKS, MAX_SEGMENTS, Stream, StreamInner};
 
 use crate::{Error, JobId, Result, Team};
 
@@ -64,12 +64,12 @@ struct Block {
 }
 
 /// An array's hold on its block. The memory outlives the team if the array does.
-pub(super) struct Lease {
+pub(super) struct AllocationGuard {
     is_dropped: Arc<AtomicBool>,
     _memory: Arc<Allocation>,
 }
 
-impl Drop for Lease {
+impl Drop for AllocationGuard {
     fn drop(&mut self) {
         self.is_dropped.store(true, Relaxed);
     }
@@ -134,13 +134,17 @@ impl Heap {
     }
 
     /// Allocates a backend's own memory, and returns each rank's copy as mapped here.
-    pub fn staging(&mut self, host: &Team, bytes: usize) -> Result<([u64; MAX_RANKS], Lease)> {
-        let (address, lease) = self.allocate(host, Signature::new(CallKind::Window), bytes)?;
+    pub fn staging(
+        &mut self,
+        host: &Team,
+        bytes: usize,
+    ) -> Result<([u64; MAX_RANKS], AllocationGuard)> {
+        let (address, guard) = self.allocate(host, Signature::new(CallKind::Window), bytes)?;
         let copy = |rank| {
             (rank < host.size())
                 .then(|| self.segments.address_on(host.rank(), address..address + 1, rank))?
         };
-        Ok((std::array::from_fn(|rank| copy(rank).unwrap_or(0)), lease))
+        Ok((std::array::from_fn(|rank| copy(rank).unwrap_or(0)), guard))
     }
 
     /// Takes `bytes` of zeros on every rank. `signature` is what they must agree on.
@@ -149,7 +153,7 @@ impl Heap {
         host: &Team,
         signature: Signature,
         bytes: usize,
-    ) -> Result<(u64, Lease)> {
+    ) -> Result<(u64, AllocationGuard)> {
         host.exchange(signature, &[0u8])?;
         if bytes > crate::limits::MAX_ALLOCATION {
             return Err(Error::Exhausted(format!(
@@ -172,9 +176,9 @@ impl Heap {
         let memory = Arc::clone(&self.segments.read()[&segment].copies[host.rank()]);
         let (address, is_dropped) =
             (memory.address() + range.start as u64, Arc::<AtomicBool>::default());
-        let lease = Lease { is_dropped: Arc::clone(&is_dropped), _memory: memory };
+        let guard = AllocationGuard { is_dropped: Arc::clone(&is_dropped), _memory: memory };
         self.blocks.push(Block { segment, range, is_dropped });
-        agree(host, self.stream.zero(address, bytes)).map(|()| (address, lease))
+        agree(host, self.stream.zero(address, bytes)).map(|()| (address, guard))
     }
 
     fn take(&mut self, bytes: usize) -> Option<(usize, Range<usize>)> {
@@ -232,7 +236,7 @@ impl Heap {
         let (device, signature) =
             (self.stream.device(), Signature::new(CallKind::Window).count(bytes));
         let (mut addresses, mut seen_at) = ([0; MAX_RANKS], [0; MAX_RANKS]);
-        let copies = if host.group.abroad().is_some() {
+        let copies = if host.group.remote().is_some() {
             let own = Arc::new(agree(host, device.allocate(bytes))?);
             vec![own; host.size()]
         } else {
@@ -245,7 +249,7 @@ impl Heap {
             )?
         };
         addresses.iter_mut().zip(&copies).for_each(|(address, copy)| *address = copy.address());
-        if host.group.abroad().is_none() {
+        if host.group.remote().is_none() {
             host.alltoall(&addresses[..host.size()], &mut seen_at[..host.size()])?;
         }
         agree(host, self.tell_listener(number, bytes, addresses))?;

@@ -2,23 +2,23 @@
 
 use std::sync::Arc;
 
-use symcoll_acl::{Collective, Member, Npu, STAGING, TILE};
+use symcoll_acl::{CHUNK, Collective, Member, Npu, STAGING};
 use symcoll_collectives::select::Table;
 use symcoll_device::calls::OneSided;
 use symcoll_device::{Operation, Stream};
 
-use super::heap::{Heap, Lease, agree};
-use super::runner::{Runner, Target, Turn};
+use super::heap::{AllocationGuard, Heap, agree};
+use super::runner::{LaunchArguments, Runner, Target};
 use crate::{Context, Result, Team};
 
 /// What an NPU copies in the time of one more meeting, in bytes.
-const MEETING: usize = 512 << 10;
+const SYNC_COST: usize = 512 << 10;
 
 pub(super) struct NpuRunner {
     member: Member,
     context: Context,
     table: Table,
-    _staging: Lease,
+    _staging: AllocationGuard,
 }
 
 impl NpuRunner {
@@ -30,7 +30,7 @@ impl NpuRunner {
         });
         let member = agree(host, Member::new(npu, Arc::clone(&host.group), staging, exclusively))?;
         let table =
-            Table::with_meeting(MEETING, TILE, host.group.job().platform.forced, host.size());
+            Table::with_sync_cost(SYNC_COST, CHUNK, host.group.job().platform.forced, host.size());
         Ok(Self { member, context: host.context(), table, _staging })
     }
 }
@@ -38,19 +38,20 @@ impl NpuRunner {
 impl Runner for NpuRunner {
     fn collective(
         &self,
-        &Turn { call, number, ref buffers, host, offers, stream }: &Turn,
+        &LaunchArguments { call, number, ref buffers, host, descriptors, stream }: &LaunchArguments,
     ) -> Result<()> {
         let collective = Collective {
             kind: call.signature.kind(),
             number,
             reduction: call.collective.op().map(|op| (call.dtype, op)),
             buffers: buffers.each_ref().map(|buffer| buffer.start),
-            offers,
-            meet: &|own| host.exchange(call.signature, own),
+            descriptors,
+            sync: &|own| host.exchange(call.signature, own),
         };
         let plan = self.table.plan(call);
-        self.member
-            .collective(&collective, stream, |steps| symcoll_collectives::run(steps, call, plan))
+        self.member.collective(&collective, stream, |executor| {
+            symcoll_collectives::run(executor, call, plan)
+        })
     }
 
     fn one_sided(&self, call: &OneSided, _: Target, stream: &Stream) -> Result<()> {

@@ -11,10 +11,10 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable, bytes_of};
 use symcoll_core::{lock, spawn_quietly, zeroed};
 use symcoll_device::calls::{Atomic, Change, Element, Number, OUT_OF_BOUNDS, OneSided, Transfer};
-use symcoll_device::{Allocation, Inside, Operation, Stream};
+use symcoll_device::{Allocation, Operation, Stream, StreamInner};
 
 use super::heap::{Heap, agree};
-use super::runner::{Runner, Target, Turn};
+use super::runner::{LaunchArguments, Runner, Target};
 use super::{Backend, DeviceTeam};
 use crate::{Buffers, Cause, Context, DType, Error, Result, Team};
 
@@ -96,7 +96,7 @@ impl Relay {
         self.post
             .team
             .group
-            .wait_at_home("a one-sided call", Some(rank), || replied.is_done().then_some(()))
+            .wait_local("a one-sided call", Some(rank), || replied.is_done().then_some(()))
             .map_err(|halted| self.post.team.group.error(halted))?;
         replied.wait().map(|(bytes, _)| reply.copy_from_slice(&bytes))
     }
@@ -145,7 +145,7 @@ impl Relay {
 impl Runner for Relay {
     fn collective(
         &self,
-        &Turn { call, buffers: [ref input, ref output], host, stream, .. }: &Turn,
+        &LaunchArguments { call, buffers: [ref input, ref output], host, stream, .. }: &LaunchArguments,
     ) -> Result<()> {
         let (read, written) = (call.extents.input.clone(), call.extents.output.clone());
         let (mut first, mut second) = (
@@ -159,7 +159,12 @@ impl Runner for Relay {
         } else {
             Buffers::Apart(&first, &mut second)
         };
-        host.call_across(call, buffers, call.signature)?;
+        let element = call.signature.element().unwrap_or(call.dtype.into());
+        if call.signature.kind() == symcoll_core::CallKind::Refused {
+            let refusal = host.refuse(Error::Invalid(String::new()));
+            return refusal.cause().map_or(Ok(()), |_| Err(refusal.clone()));
+        }
+        host.collective(call.collective, element, buffers)?;
         stream.upload(output.start, &if call.in_place { first } else { second }[written])
     }
 
@@ -240,7 +245,7 @@ impl Post {
         loop {
             let mut next =
                 self.messages.start_recv::<u8, _>(vec![0; size_of::<Request>()], None, REQUEST);
-            self.team.group.idle_at_home(|| self.check().is_err() || next.is_done());
+            self.team.group.idle_local(|| self.check().is_err() || next.is_done());
             let Ok((bytes, receipt)) = self.check().and_then(|()| next.wait()) else {
                 return drop(self.check());
             };

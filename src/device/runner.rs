@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use symcoll_collectives::Call;
-use symcoll_core::steps::Area;
+use symcoll_core::executor::Area;
 use symcoll_device::calls::OneSided;
-use symcoll_device::{Inside, Offers, Operation, Stream};
+use symcoll_device::{Descriptors, Operation, Stream, StreamInner};
 
 use super::Backend;
 use super::heap::Heap;
@@ -15,7 +15,7 @@ use super::relay::Relay;
 use crate::{Error, Result, Team};
 
 /// One rank's side of one collective.
-pub(super) struct Turn<'a> {
+pub(super) struct LaunchArguments<'a> {
     pub call: &'a Call<'a>,
     /// Its place among the team's collectives, from 1.
     pub number: u64,
@@ -24,7 +24,7 @@ pub(super) struct Turn<'a> {
     /// The same ranks on the host.
     pub host: &'a Team,
     /// Where each rank has some of those buffers mapped, if they are symmetric.
-    pub offers: &'a dyn Fn(&[Area]) -> Option<Offers>,
+    pub descriptors: &'a dyn Fn(&[Area]) -> Option<Descriptors>,
     pub stream: &'a Stream,
 }
 
@@ -44,7 +44,7 @@ impl From<usize> for Target {
 
 /// An error from either kind of call fails the team.
 pub(super) trait Runner: Any + Send + Sync {
-    fn collective(&self, turn: &Turn) -> Result<()>;
+    fn collective(&self, turn: &LaunchArguments) -> Result<()>;
 
     fn one_sided(&self, call: &OneSided, target: Target, stream: &Stream) -> Result<()>;
 
@@ -61,7 +61,7 @@ pub(super) trait Runner: Any + Send + Sync {
 
 /// Sets up the runner for the device of `heap`. This is a collective call.
 pub(super) fn start(backend: Backend, host: &Team, heap: &mut Heap) -> Result<Arc<dyn Runner>> {
-    if host.group.abroad().is_some() {
+    if host.group.remote().is_some() {
         return Ok(Arc::new(Relay::new(backend, host, heap)?));
     }
     let device: &'static dyn Any = heap.stream.device();

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
 use symcoll_core::{CallKind, Signature, lock, zeroed};
-use symcoll_cpu::Group;
-use symcoll_device::{Allocation, Device, Health, Inside, MAX_RANKS};
+use symcoll_device::{Allocation, Device, Health, MAX_RANKS, StreamInner};
+use symcoll_runtime::Group;
 
 use super::array::Owner;
 use super::heap::{Heap, Segments, agree};
@@ -78,7 +78,7 @@ impl DeviceTeam {
     pub fn new(team: &Team, backend: Backend, ordinal: usize) -> Result<Self> {
         let (host, size) = (team.split(0, 0)?, team.size());
         host.replace_timeout(team.group.attributed_timeout());
-        if size > MAX_RANKS && host.group.abroad().is_none() {
+        if size > MAX_RANKS && host.group.remote().is_none() {
             return Err(Error::Invalid(format!(
                 "a team of devices on one host has up to {MAX_RANKS} ranks, not {size}"
             )));
@@ -125,7 +125,7 @@ impl DeviceTeam {
         let stream =
             spare.map_or_else(|| self.or_abort(new_stream(self.device, &*self.runner)), Ok)?;
         stream.add_user(&self.health);
-        Ok(stream.guarded(Alarm(Arc::downgrade(&self.context.group))))
+        Ok(stream.guarded(AbortOnPanic(Arc::downgrade(&self.context.group))))
     }
 
     /// A stream of the program's own, such as a framework's current one.
@@ -158,9 +158,9 @@ impl DeviceTeam {
         let element @ ElementType { dtype, .. } = element.into();
         let Order { host, heap, .. } = &mut *self.begin_host_call()?;
         let signature = Signature::new(CallKind::Window).dtype(element).count(count);
-        let (address, lease) =
+        let (address, guard) =
             heap.allocate(host, signature, count.saturating_mul(dtype.size()))?;
-        Ok(DeviceArray::new(address, dtype, count, Owner::Symmetric { _lease: lease }))
+        Ok(DeviceArray::new(address, dtype, count, Owner::Symmetric { _guard: guard }))
     }
 
     /// Allocates `count` zeroed elements of ordinary device memory.
@@ -318,7 +318,7 @@ impl DeviceTeam {
     /// The address of `rank`'s copy of `slice`, as mapped in this process.
     pub fn peer_address(&self, slice: DeviceSlice, rank: usize) -> Result<u64> {
         let address = self.address_on(slice, rank)?;
-        let is_mapped = rank == self.rank() || self.context.group.abroad().is_none();
+        let is_mapped = rank == self.rank() || self.context.group.remote().is_none();
         is_mapped
             .then_some(address)
             .ok_or_else(|| Error::Invalid("a team that spans hosts maps no peer's memory".into()))
@@ -340,7 +340,7 @@ impl DeviceTeam {
 
 impl Drop for DeviceTeam {
     fn drop(&mut self) {
-        drop(Alarm(Arc::downgrade(&self.context.group)));
+        drop(AbortOnPanic(Arc::downgrade(&self.context.group)));
         if self.context.group.is_inherited() {
             // Its threads were not forked, and cannot be joined.
             std::mem::forget(Arc::clone(&self.runner));
@@ -357,9 +357,9 @@ impl Drop for DeviceTeam {
 
 /// Fails a team if it is dropped in a panic. What is dropped next may wait for a stream that waits
 /// for a peer, which in turn waits for this rank.
-struct Alarm(Weak<Group>);
+struct AbortOnPanic(Weak<Group>);
 
-impl Drop for Alarm {
+impl Drop for AbortOnPanic {
     fn drop(&mut self) {
         if let Some(group) = self.0.upgrade().filter(|_| std::thread::panicking()) {
             group.fail(

@@ -5,7 +5,7 @@ use std::time::Duration;
 use strum::VariantArray;
 use symcoll::{Collective, DType, Op, Result};
 use symcoll_collectives::select::Table;
-use symcoll_core::steps::{Platform, SLOTS};
+use symcoll_core::executor::{Platform, SLOTS};
 use symcoll_core::{CallKind, OpKind, reference};
 
 use crate::repeats;
@@ -36,9 +36,13 @@ pub fn small_counts<B: Backend>(backend: &B) -> Result<()> {
 
 pub fn thresholds<B: Backend>(backend: &B) -> Result<()> {
     let (rank, size) = (backend.team().rank(), backend.team().size());
-    let table = |crowded| {
+    let table = |oversubscribed| {
         Table::new(
-            Platform { crowded, first_cache: symcoll_cpu::host::cores::caches().0, forced: None },
+            Platform {
+                oversubscribed,
+                first_cache: symcoll_runtime::host::cores::caches().0,
+                forced: None,
+            },
             size,
         )
     };

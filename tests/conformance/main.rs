@@ -14,6 +14,7 @@ mod gpu_only;
 mod host_memory;
 mod lower;
 mod messages;
+mod minimal;
 mod non_blocking;
 mod primitives;
 #[cfg(any(all(feature = "hip", feature = "cuda"), feature = "acl"))]
@@ -126,6 +127,31 @@ mod threads {
     use super::*;
     host!(on_threads);
     tests! { on_threads, cfg(test); many_ranks = collectives::few_random_calls, [64]; }
+}
+
+/// A backend that has only the one-sided primitives.
+mod minimal_backend {
+    use super::*;
+
+    fn as_processes(launch: Launch, case: fn(&minimal::OnMinimal) -> Result<()>) {
+        on_processes(scaled_down(launch), |world| minimal::run(world, case));
+    }
+
+    tests! { as_processes, cfg(test);
+        small_counts = collectives::small_counts, [1, 2, 3, 8];
+        thresholds = collectives::thresholds, [2, 5];
+        ten_million_elements = collectives::ten_million_elements, [3];
+        types_and_operators = collectives::types_and_operators, [3];
+        one_answer = collectives::one_answer, [3];
+        edge_values = collectives::edge_values, [2, 3];
+        shifted_views = collectives::shifted_views, [3];
+        random_splits = collectives::random_splits, [4];
+        random_calls = collectives::random_calls, [2, 4, 8];
+        sleeping_receiver = collectives::sleeping_receiver, [3];
+    }
+    tests! { on_processes, cfg(test);
+        disagreements_are_errors = minimal::disagreements_are_errors, [3];
+    }
 }
 
 /// A message takes far longer than a store, so the repeats are fewer.

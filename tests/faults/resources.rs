@@ -5,7 +5,7 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::Pid;
 use symcoll::{Error, Op, Result, Team};
-use symcoll_cpu::host::cores;
+use symcoll_runtime::host::cores;
 
 use crate::support::job::{Launch, variable};
 use crate::support::oracle::Arena;
@@ -154,7 +154,7 @@ fn every_rank_hears_that_one_lacks_memory_and_the_team_goes_on() {
             }
             let world = symcoll::init_with(&symcoll::Launcher::identity()?, settings)?;
             let bytes = if limit == "host" {
-                symcoll_cpu::host::memory::budget().total / 2
+                symcoll_runtime::host::memory::budget().total / 2
             } else {
                 260 << 20
             };
@@ -204,7 +204,7 @@ fn too_many_teams_are_refused() {
 }
 
 #[test]
-fn crowded_and_unequal_masks_work_and_are_left_alone() {
+fn oversubscribed_and_unequal_masks_work_and_are_left_alone() {
     for (size, confined) in [(2, 2), (3, 1), (8, 0)] {
         let mut job = Launch::new(size).set("CONFINED", confined).start(|| {
             if own_rank() < variable("CONFINED").unwrap() {

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use nix::sys::signal::Signal::SIGKILL;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr};
 use symcoll::{Error, Identity, JobId, Op, Result};
-use symcoll_core::rendezvous::Message;
+use symcoll_runtime::bootstrap::Message;
 
 use crate::support::job::{Job, Launch, variable};
 use crate::{fails, own_rank, pause};

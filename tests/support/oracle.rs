@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use symcoll::{Collective, DType, Op, Result};
 use symcoll_core::CallKind;
-use symcoll_core::hosts::Hosts;
 use symcoll_core::reference::{self, Order};
+use symcoll_core::topology::Topology;
 
 use super::backend::Backend;
 
@@ -81,7 +81,7 @@ impl<B: Backend> Arena<B> {
         };
         let (input, expected) = (
             spec.input(rank, 0..input_count),
-            spec.expected(rank, &Hosts::new(backend.team().hosts())),
+            spec.expected(rank, &Topology::new(backend.team().hosts())),
         );
 
         // What each buffer holds before the call, and what it must hold after.
@@ -193,7 +193,7 @@ impl Spec {
         bytes
     }
 
-    fn expected(&self, rank: usize, hosts: &Hosts) -> Vec<u8> {
+    fn expected(&self, rank: usize, hosts: &Topology) -> Vec<u8> {
         use CallKind::*;
         let size = hosts.size();
         let order =

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use symcoll_core::{Error, Result};
 use symcoll_device::loader::{Handle, handle};
-use symcoll_device::{Allocation, Device, Export, Stream, Ticket, call};
+use symcoll_device::{Allocation, Device, Export, IpcHandle, Stream, call};
 
 use crate::Npu;
 use crate::api::*;
@@ -42,7 +42,7 @@ impl Device for Npu {
         Ok(Allocation::new(memory.handle().addr() as u64, (Idle(self), memory)))
     }
 
-    fn share(&'static self, bytes: usize, importers: &[u64]) -> Result<(Allocation, Ticket)> {
+    fn share(&'static self, bytes: usize, importers: &[u64]) -> Result<(Allocation, IpcHandle)> {
         let properties = PhysicalMemory {
             handle_type: ACL_MEM_HANDLE_TYPE_NONE,
             allocation_type: ACL_MEM_ALLOCATION_TYPE_PINNED,

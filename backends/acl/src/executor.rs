@@ -7,13 +7,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use symcoll_core::steps::{Area, Combine, POSTED, Place, RUN_AHEAD, Stage, Steps};
+use symcoll_core::executor::{Area, Combine, Executor, POSTED, Place, Put, RUN_AHEAD, Stage};
 use symcoll_core::{CallKind, Cause, DType, Halted, Op, Result, lock};
-use symcoll_cpu::Site;
-use symcoll_device::{MAX_RANKS, Offers, Stream};
+use symcoll_device::{Descriptors, MAX_RANKS, Stream};
+use symcoll_runtime::CallSite;
 
-use crate::proxy::Meeting;
-use crate::queue::{Queue, Spot, Until};
+use crate::proxy::FlagWait;
+use crate::queue::{DevicePointer, Queue, Until};
 use crate::reducer::{Pass, Reducer};
 use crate::{Member, staging};
 
@@ -28,13 +28,13 @@ pub struct Collective<'a> {
     /// The addresses of the input and of the output.
     pub buffers: [u64; 2],
     /// Where each rank has some of those buffers mapped, if they are symmetric.
-    pub offers: &'a dyn Fn(&[Area]) -> Option<Offers>,
+    pub descriptors: &'a dyn Fn(&[Area]) -> Option<Descriptors>,
     /// An allgather on the host, which fails if the ranks' calls differ.
-    pub meet: &'a dyn Fn(&[u64]) -> Result<Vec<u64>>,
+    pub sync: &'a dyn Fn(&[u64]) -> Result<Vec<u64>>,
 }
 
 /// What carries over from one collective to the next.
-pub(crate) struct Course {
+pub(crate) struct CollectiveState {
     reducer: Reducer,
     /// What precedes the first call's number in the flags.
     origin: u64,
@@ -44,7 +44,7 @@ pub(crate) struct Course {
     pub signalled: u64,
 }
 
-impl Course {
+impl CollectiveState {
     pub fn new(reducer: Reducer, first_call: u64) -> Self {
         let origin = first_call.saturating_sub(1);
         Self { reducer, origin, agreed: origin, signalled: staging::progress(origin, 0) }
@@ -55,10 +55,10 @@ impl Course {
 const OFFERS: usize = 2 * MAX_RANKS;
 
 /// One collective, as it is being put on a stream.
-pub struct Executor<'a> {
+pub struct NpuExecutor<'a> {
     member: &'a Member,
     collective: &'a Collective<'a>,
-    course: &'a mut Course,
+    state: &'a mut CollectiveState,
     queue: &'a Queue<'a>,
     call: u64,
     post: Vec<u64>,
@@ -76,15 +76,15 @@ impl Member {
         &self,
         collective: &Collective,
         stream: &Stream,
-        algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
+        algorithm: impl FnOnce(&mut NpuExecutor) -> Result<R, Halted>,
     ) -> Result<()> {
-        let course = &mut *lock(&self.course);
+        let state = &mut *lock(&self.state);
         self.npu.queue(stream, |queue| {
-            let mut executor = Executor {
+            let mut executor = NpuExecutor {
                 member: self,
                 collective,
-                call: course.origin + collective.number,
-                course,
+                call: state.origin + collective.number,
+                state,
                 queue,
                 post: vec![0; OFFERS],
                 posts: Vec::new(),
@@ -97,21 +97,21 @@ impl Member {
     }
 }
 
-impl Executor<'_> {
+impl NpuExecutor<'_> {
     /// Takes a step, once the ranks have met and unless one has gone wrong.
     fn step<R>(&mut self, step: impl FnOnce(&mut Self) -> Result<R>) -> Result<R, Halted> {
         self.outcome.as_ref().map_err(|_| Halted)?;
-        let met = if self.posts.is_empty() { self.meet() } else { Ok(()) };
+        let met = if self.posts.is_empty() { self.sync() } else { Ok(()) };
         met.and_then(|()| step(self)).map_err(|error| {
             self.outcome = Err(error);
             Halted
         })
     }
 
-    fn meet(&mut self) -> Result<()> {
-        self.posts = (self.collective.meet)(&self.post)?;
+    fn sync(&mut self) -> Result<()> {
+        self.posts = (self.collective.sync)(&self.post)?;
         // This call's packet is free once its last readers have gone on to a later call.
-        if self.call - self.course.agreed > RUN_AHEAD as u64 {
+        if self.call - self.state.agreed > RUN_AHEAD as u64 {
             self.hold(0..self.size(), self.call - RUN_AHEAD as u64, POSTED)?;
         }
         Ok(())
@@ -120,7 +120,7 @@ impl Executor<'_> {
     fn hold(&mut self, ranks: Range<usize>, call: u64, stage: Stage) -> Result<()> {
         let (me, progress) = (self.rank(), staging::progress(call, stage));
         if ranks.len() == self.size() {
-            self.course.agreed = call;
+            self.state.agreed = call;
         }
         self.expect(ranks.clone(), progress)?;
         let wait = |peer| {
@@ -132,42 +132,42 @@ impl Executor<'_> {
     /// Has the host thread watch the stream until it is at its latest signal, and `ranks` at `progress`.
     fn expect(&self, ranks: Range<usize>, progress: u64) -> Result<()> {
         let (site, after, is_borrowed) =
-            (self.site(), self.course.signalled, self.queue.is_borrowed);
-        self.member.proxy.expect(Meeting { site, ranks, progress, after, is_borrowed })
+            (self.site(), self.state.signalled, self.queue.is_borrowed);
+        self.member.proxy.expect(FlagWait { site, ranks, progress, after, is_borrowed })
     }
 
     fn posted(&self, rank: usize) -> &[u64] {
         &self.posts[rank * self.post.len()..][..self.post.len()]
     }
 
-    fn locate(&self, Place { rank, area, offset }: Place) -> Spot {
+    fn locate(&self, Place { rank, area, offset }: Place) -> DevicePointer {
         let (me, kept) = (self.rank(), self.member.staging[rank]);
         let address = match area {
-            Area::Packet => kept + staging::packet(self.call),
+            Area::Eager => kept + staging::packet(self.call),
             Area::Slots => kept + staging::FIRST_SLOT,
             _ if rank == me => self.collective.buffers[area as usize],
             _ => self.posted(rank)[area as usize * MAX_RANKS + me],
         };
-        Spot { address, is_own: rank == me }.skip(offset)
+        DevicePointer { address, is_own: rank == me }.skip(offset)
     }
 
     fn reduce(&mut self, pass: Pass) -> Result<()> {
         if self.member.reductions.contains(&(pass.dtype, pass.op.into(), true)) {
-            return self.course.reducer.run(self.queue, &pass);
+            return self.state.reducer.run(self.queue, &pass);
         }
-        self.member.proxy.errand(
+        self.member.proxy.operation(
             self.queue,
             (self.site(), None),
-            Arc::new(move |hands| hands.reduce(&pass).map(|()| true)),
+            Arc::new(move |host_copier| host_copier.reduce(&pass).map(|()| true)),
         )
     }
 
-    fn site(&self) -> Site {
-        Site { call: self.collective.kind.into(), sequence: Some(self.collective.number) }
+    fn site(&self) -> CallSite {
+        CallSite { call: self.collective.kind.into(), sequence: Some(self.collective.number) }
     }
 }
 
-impl Steps for Executor<'_> {
+impl Executor for NpuExecutor<'_> {
     fn rank(&self) -> usize {
         self.member.group.rank()
     }
@@ -177,26 +177,26 @@ impl Steps for Executor<'_> {
     }
 
     /// The host knows every rank's answer, so unless all offer, the streams need not meet for it.
-    fn offer(&mut self, areas: &[Area]) -> bool {
-        if let Some(offers) = (self.collective.offers)(areas) {
-            self.post[..OFFERS].copy_from_slice(cast_slice(&offers));
+    fn publish(&mut self, areas: &[Area]) -> bool {
+        if let Some(descriptors) = (self.collective.descriptors)(areas) {
+            self.post[..OFFERS].copy_from_slice(cast_slice(&descriptors));
         }
-        self.accept_offers() == Ok(true)
+        self.all_published() == Ok(true)
     }
 
-    fn accept_offers(&mut self) -> Result<bool, Halted> {
+    fn all_published(&mut self) -> Result<bool, Halted> {
         self.step(|this| Ok((0..this.size()).all(|rank| this.posted(rank)[0] != 0)))
     }
 
-    fn note(&mut self, numbers: impl Iterator<Item = usize>) {
+    fn set_metadata(&mut self, numbers: impl Iterator<Item = usize>) {
         self.post.extend(numbers.map(|number| number as u64));
     }
 
-    fn noted(&mut self, rank: usize, index: usize) -> Result<usize, Halted> {
+    fn metadata(&mut self, rank: usize, index: usize) -> Result<usize, Halted> {
         self.step(|this| Ok(this.posted(rank)[OFFERS + index] as usize))
     }
 
-    fn combine(
+    fn reduce_copy(
         &mut self,
         how: Combine,
         sources: impl IntoIterator<Item = Place>,
@@ -213,7 +213,8 @@ impl Steps for Executor<'_> {
         });
     }
 
-    fn signal(&mut self, stage: Stage) {
+    fn put_signal(&mut self, puts: impl IntoIterator<Item = Put>, _: Range<usize>, stage: Stage) {
+        self.put(puts);
         let _ = self.step(|this| {
             let me = this.rank();
             let flag = |rank: usize| this.member.staging[rank] + staging::flag(me);
@@ -221,13 +222,13 @@ impl Steps for Executor<'_> {
             this.queue.write(flag(me), progress)?;
             (0..this.size())
                 .try_for_each(|peer| this.queue.copy(flag(peer), flag(me), size_of::<u64>()))?;
-            this.course.signalled = progress;
+            this.state.signalled = progress;
             // If a task fails before this signal, only this rank's host thread can tell the peers.
             this.expect(0..0, progress)
         });
     }
 
-    fn wait(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
+    fn wait_until_all(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
         self.step(|this| {
             if stage <= this.reached || ranks.is_empty() {
                 return Ok(());

@@ -10,9 +10,8 @@
 pub mod api;
 #[allow(unsafe_code)]
 mod device;
-mod errands;
 mod executor;
-mod hands;
+mod host_copier;
 mod member;
 #[allow(unsafe_code)]
 mod npu;
@@ -21,14 +20,15 @@ mod one_sided;
 mod operators;
 mod probe;
 mod proxy;
+mod proxy_operations;
 #[allow(unsafe_code)]
 mod queue;
 mod reducer;
 mod staging;
-mod track;
+mod stream_progress;
 
-pub use executor::{Collective, Executor};
-pub use hands::Exclusively;
+pub use executor::{Collective, NpuExecutor};
+pub use host_copier::Exclusively;
 pub use member::Member;
 pub use npu::Npu;
-pub use staging::{STAGING, TILE};
+pub use staging::{CHUNK, STAGING};

@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use symcoll_core::{DType, OpKind, Result};
-use symcoll_cpu::Group;
-use symcoll_device::{Device, Inside, MAX_RANKS, Operation};
+use symcoll_device::{Device, MAX_RANKS, Operation, StreamInner};
+use symcoll_runtime::Group;
 
-use crate::executor::Course;
-use crate::hands::Hands;
+use crate::executor::CollectiveState;
+use crate::host_copier::HostCopier;
 use crate::proxy::Proxy;
 use crate::reducer::Reducer;
 use crate::{Exclusively, Npu, one_sided, probe, staging};
@@ -19,7 +19,7 @@ pub struct Member {
     /// Each rank's staging memory, as mapped here.
     pub(crate) staging: [u64; MAX_RANKS],
     pub(crate) proxy: Proxy,
-    pub(crate) course: Mutex<Course>,
+    pub(crate) state: Mutex<CollectiveState>,
     /// The reductions that the device has, and whether each is exact.
     pub(crate) reductions: Vec<(DType, OpKind, bool)>,
 }
@@ -36,12 +36,16 @@ impl Member {
             (npu.stream()?, staging[group.rank()], Reducer::new(npu)?);
         npu.stop_on_failure(&stream)?;
         let reductions = probe::run(npu, &mut reducer, &stream, group.size())?;
-        let course = Course::new(reducer, group.job().settings.first_call);
-        let start = [course.signalled; staging::FLAGS / size_of::<u64>()];
+        let state = CollectiveState::new(reducer, group.job().settings.first_call);
+        let start = [state.signalled; staging::FLAGS / size_of::<u64>()];
         stream.upload(flags, bytemuck::cast_slice(&start))?;
-        let proxy =
-            Proxy::start(npu, Hands::new(npu, Arc::clone(&group), exclusively)?, flags, &stream)?;
-        Ok(Self { npu, group, staging, proxy, course: Mutex::new(course), reductions })
+        let proxy = Proxy::start(
+            npu,
+            HostCopier::new(npu, Arc::clone(&group), exclusively)?,
+            flags,
+            &stream,
+        )?;
+        Ok(Self { npu, group, staging, proxy, state: Mutex::new(state), reductions })
     }
 
     /// Which calls the device does itself.

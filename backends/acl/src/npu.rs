@@ -59,7 +59,7 @@ impl Npu {
             physical_id,
             name,
             context,
-            generation: symcoll_cpu::fork_generation(),
+            generation: symcoll_runtime::memory::fork_generation(),
             reachable,
         };
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(npu))))
@@ -68,7 +68,7 @@ impl Npu {
     /// Runs `calls` with this device current, and then puts the thread's own back.
     pub(crate) fn enter<R>(&self, calls: impl FnOnce(&Api) -> Result<R>) -> Result<R> {
         let api = self.api;
-        if self.generation != symcoll_cpu::fork_generation() {
+        if self.generation != symcoll_runtime::memory::fork_generation() {
             return Err(Error::Forked);
         }
         if api.current_context() == self.context {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use symcoll_core::{Cmp, DType, Result};
-use symcoll_cpu::Site;
 use symcoll_device::Stream;
 use symcoll_device::calls::{Atomic, Change, Element, Extent, Number, OneSided, Query, Transfer};
+use symcoll_runtime::CallSite;
 
 use crate::Member;
-use crate::hands::Hands;
+use crate::host_copier::HostCopier;
 use crate::queue::{Queue, Until};
 
 /// The families of one-sided calls, and whether each is native.
@@ -24,8 +24,8 @@ pub(crate) const OPERATIONS: [(&str, bool); 6] = [
     ("any call with an offset, count or value in device memory", false),
 ];
 
-const CALL: Site = Site { call: "a one-sided call", sequence: None };
-const WAIT: Site = Site { call: "wait_until", sequence: None };
+const CALL: CallSite = CallSite { call: "a one-sided call", sequence: None };
+const WAIT: CallSite = CallSite { call: "wait_until", sequence: None };
 
 impl Member {
     /// Puts `call` on `stream`. It waits for neither the device nor a peer.
@@ -41,10 +41,10 @@ impl Member {
                     Some((word, conditions)) => {
                         self.proxy.wait(queue, (WAIT, Some(call)), word, &conditions)
                     }
-                    None => self.proxy.errand(
+                    None => self.proxy.operation(
                         queue,
                         (WAIT, Some(call)),
-                        Arc::new(move |hands| hands.query(&call)),
+                        Arc::new(move |host_copier| host_copier.query(&call)),
                     ),
                 },
             }
@@ -59,7 +59,7 @@ impl Member {
             Some((target, source, count)) => {
                 queue.copy(target, source, (count * call.size) as usize)
             }
-            None => self.once(queue, move |hands| hands.transfer(&call)),
+            None => self.once(queue, move |host_copier| host_copier.transfer(&call)),
         }
     }
 
@@ -68,16 +68,20 @@ impl Member {
     fn atomic(&self, queue: &Queue, call: Atomic) -> Result<()> {
         match call.change {
             Change::None => Ok(()),
-            _ => self.once(queue, move |hands| hands.atomic(&call)),
+            _ => self.once(queue, move |host_copier| host_copier.atomic(&call)),
         }
     }
 
     fn once(
         &self,
         queue: &Queue,
-        errand: impl Fn(&Hands) -> Result<()> + Send + Sync + 'static,
+        operation: impl Fn(&HostCopier) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.proxy.errand(queue, (CALL, None), Arc::new(move |hands| errand(hands).map(|()| true)))
+        self.proxy.operation(
+            queue,
+            (CALL, None),
+            Arc::new(move |host_copier| operation(host_copier).map(|()| true)),
+        )
     }
 }
 

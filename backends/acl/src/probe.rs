@@ -5,12 +5,12 @@
 //! left to the host.
 
 use strum::VariantArray;
-use symcoll_core::steps::Combine;
+use symcoll_core::executor::Combine;
 use symcoll_core::{DType, Op, OpKind, Result, reference};
-use symcoll_device::{Device, Inside, Stream};
+use symcoll_device::{Device, Stream, StreamInner};
 
 use crate::Npu;
-use crate::queue::Spot;
+use crate::queue::DevicePointer;
 use crate::reducer::{Pass, Reducer, TYPES};
 
 /// Bytes in each input.
@@ -25,14 +25,14 @@ pub(crate) fn run(
 ) -> Result<Vec<(DType, OpKind, bool)>> {
     let size = size.max(2);
     let memory = npu.allocate(2 * size * BYTES)?;
-    let spots =
-        Vec::from_iter((0..2 * size).map(|index| Spot::own(memory.address()).skip(index * BYTES)));
-    let (sources, targets) = spots.split_at(size);
+    let pointers = Vec::from_iter(
+        (0..2 * size).map(|index| DevicePointer::own(memory.address()).skip(index * BYTES)),
+    );
+    let (sources, targets) = pointers.split_at(size);
     let (mut verdicts, mut results) = (Vec::new(), vec![0; size * BYTES]);
     for dtype in TYPES {
         let inputs = Vec::from_iter((0..size).map(|rank| input(dtype, rank)));
         stream.upload(sources[0].address, &inputs.concat())?;
-        let inputs = Vec::from_iter(inputs.iter().map(Vec::as_slice));
         let ops = OpKind::VARIANTS
             .iter()
             .map(|kind| kind.with_factor(if dtype.is_integer() { -3.0 } else { 0.3 }));
@@ -53,9 +53,8 @@ pub(crate) fn run(
     Ok(verdicts)
 }
 
-fn is_exact(dtype: DType, op: Op, inputs: &[&[u8]], prefixes: &[u8]) -> bool {
-    let mut expected = vec![0; prefixes.len()];
-    crate::hands::reduce((dtype, op), Combine::Prefix, inputs, &mut expected);
+fn is_exact(dtype: DType, op: Op, inputs: &[Vec<u8>], prefixes: &[u8]) -> bool {
+    let expected = crate::host_copier::reduce((dtype, op), Combine::Prefix, inputs).concat();
     reference::differences(dtype, prefixes, &expected) == 0
 }
 

@@ -19,12 +19,12 @@ pub(crate) struct Queue<'a> {
 
 /// An address, and whether it is in this rank's own memory. Only a copy may name a peer's.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Spot {
+pub(crate) struct DevicePointer {
     pub address: u64,
     pub is_own: bool,
 }
 
-impl Spot {
+impl DevicePointer {
     pub fn own(address: u64) -> Self {
         Self { address, is_own: true }
     }
@@ -100,7 +100,12 @@ impl Queue<'_> {
     }
 
     /// Copies to every target. A peer's bytes go on to other peers from this rank's copy of them.
-    pub fn spread(&self, source: Spot, targets: &[Spot], bytes: usize) -> Result<()> {
+    pub fn spread(
+        &self,
+        source: DevicePointer,
+        targets: &[DevicePointer],
+        bytes: usize,
+    ) -> Result<()> {
         let relay = targets.iter().find(|target| target.is_own).filter(|_| !source.is_own);
         let relay = *relay.unwrap_or(&source);
         self.copy(relay.address, source.address, bytes)?;

@@ -1,14 +1,14 @@
 //! Reductions that stay on the device. The runtime combines two operands at a time, both in this
 //! rank's memory, so each source is fetched, widened and folded into a running total in rank order.
 
-use symcoll_core::steps::{Combine, LINE};
+use symcoll_core::executor::{Combine, LINE};
 use symcoll_core::{DType, Op, Result};
 use symcoll_device::{Allocation, Device};
 
 use crate::Npu;
 use crate::api::*;
 use crate::operators::{Operator, Vector, Workspace, data_type};
-use crate::queue::{Queue, Spot};
+use crate::queue::{DevicePointer, Queue};
 
 /// The types that can be reduced here.
 pub(crate) const TYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::I32];
@@ -33,8 +33,8 @@ pub(crate) struct Pass {
     pub dtype: DType,
     pub op: Op,
     pub how: Combine,
-    pub sources: Vec<Spot>,
-    pub targets: Vec<Spot>,
+    pub sources: Vec<DevicePointer>,
+    pub targets: Vec<DevicePointer>,
     pub bytes: usize,
 }
 
@@ -42,7 +42,9 @@ impl Pass {
     /// The same pass in parts of up to `bytes`.
     pub fn chunks(&self, bytes: usize) -> impl Iterator<Item = Self> {
         (0..self.bytes).step_by(bytes).map(move |start| {
-            let moved = |spots: &[Spot]| Vec::from_iter(spots.iter().map(|spot| spot.skip(start)));
+            let moved = |pointers: &[DevicePointer]| {
+                Vec::from_iter(pointers.iter().map(|pointer| pointer.skip(start)))
+            };
             let (sources, targets) = (moved(&self.sources), moved(&self.targets));
             Self { sources, targets, bytes: bytes.min(self.bytes - start), ..*self }
         })
@@ -122,7 +124,7 @@ impl Chunk<'_> {
         }
     }
 
-    fn admit(&mut self, source: Spot, wide: Vector) -> Result<()> {
+    fn admit(&mut self, source: DevicePointer, wide: Vector) -> Result<()> {
         if self.is_narrow() {
             let narrow = self.part(Part::Narrow);
             self.queue.copy(narrow.address, source.address, self.pass.bytes)?;
@@ -152,7 +154,7 @@ impl Chunk<'_> {
     }
 
     /// Finishes the `total` of so many `inputs`, and copies it to `targets`.
-    fn deliver(&mut self, total: Vector, inputs: usize, targets: &[Spot]) -> Result<()> {
+    fn deliver(&mut self, total: Vector, inputs: usize, targets: &[DevicePointer]) -> Result<()> {
         let mut result = total;
         if self.pass.op == Op::Avg {
             if self.pass.how == Combine::Prefix {
@@ -165,7 +167,7 @@ impl Chunk<'_> {
             let wide = std::mem::replace(&mut result, self.part(Part::Narrow));
             self.workspace.run(self.queue, Operator::Cast, result, wide)?;
         }
-        self.queue.spread(Spot::own(result.address), targets, self.pass.bytes)
+        self.queue.spread(DevicePointer::own(result.address), targets, self.pass.bytes)
     }
 
     fn with_scalar(&mut self, operator: Operator, target: Vector, value: f64) -> Result<()> {

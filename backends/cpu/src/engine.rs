@@ -1,158 +1,166 @@
-//! The order of a team's collectives: numbering them, comparing them, and bounding the run-ahead.
-//!
-//! Like the algorithms that it runs, it knows only this host: the ranks here are seats.
+//! Runs a team's collectives, one after another.
 
 use std::sync::Arc;
 
-use symcoll_core::pieces::Piece;
-use symcoll_core::steps::{Buffers, Extents, POSTED, RUN_AHEAD};
-use symcoll_core::{DType, Halted, Op, Signature};
-use symcoll_kernels::Kernel;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use symcoll_collectives::select::Table;
+use symcoll_collectives::{Call, Collective, Lengths};
+use symcoll_core::executor::{Buffers, Executor, POSTED};
+use symcoll_core::{
+    Algorithm, CallKind, Cause, DType, ElementType, Error, Halted, Result, Signature, log, zeroed,
+};
+use symcoll_runtime::memory::Region;
+use symcoll_runtime::{Group, Member};
 
-use crate::control::Member;
-use crate::memory::{Mover, Region};
-use crate::protocol::{Entry, Offer};
-use crate::stragglers::Stragglers;
-use crate::{Executor, Group, Workbench};
+use crate::executor::CallQueue;
+use crate::remote;
 
 /// The right to make one rank's collective calls on one team.
 pub struct Engine {
-    pub(crate) group: Arc<Group>,
-    /// The number of the latest call.
-    pub(crate) call: u64,
-    /// Every peer has posted the calls up to this one, and with the same signatures.
-    pub(crate) agreed: u64,
-    pub(crate) mover: Mover,
-    /// Each rank's offer in the latest direct call.
-    pub(crate) offers: Vec<Offer>,
-    /// The ranks that `each_arrival` has yet to handle.
-    pub(crate) pending: Vec<usize>,
-    /// Whether each pair of ranks has the other's slots.
-    pub(crate) has_traded: bool,
+    queue: CallQueue,
+    table: Table,
 }
 
 impl Engine {
-    /// The engine of a new team. A rank makes only one for each.
+    /// The engine of a new team.
+    ///
+    /// # Panics
+    ///
+    /// If the team has had one before.
     pub fn new(group: Arc<Group>) -> Self {
-        let (size, call) = (group.seats(), group.job.settings.first_call.saturating_sub(1));
-        let (offers, pending) = (Vec::with_capacity(size), Vec::with_capacity(size));
+        assert!(group.claim_engine());
         Self {
-            group,
-            call,
-            agreed: call,
-            mover: Mover::new(size),
-            offers,
-            pending,
-            has_traded: false,
+            table: Table::new(group.job().platform, group.local_size()),
+            queue: CallQueue::new(group),
         }
     }
 
     /// The team.
     #[inline(always)]
     pub fn group(&self) -> &Arc<Group> {
-        &self.group
+        &self.queue.memory.group
     }
 
-    /// The number and the signature of the latest call.
-    pub fn latest_call(&self) -> (u64, Signature) {
-        (self.call, self.group.entry(self.group.seat, self.call).signature())
-    }
-
-    /// Makes one collective call, whose steps are those that `algorithm` takes.
+    /// Checks the arguments of a collective, and runs it.
     #[inline(always)]
-    pub fn run<R>(
+    pub fn call(
         &mut self,
-        signature: Signature,
-        reduction: Option<(DType, Op)>,
-        buffers: (Buffers, &Extents),
-        algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
-    ) -> Result<R, Halted> {
-        self.run_on(signature, reduction, Region::of(buffers), algorithm)
-    }
-
-    /// The memory of a collective across hosts, which reduces `dtype` by `op` if it reduces at all.
-    pub fn workbench<'a>(
-        &self,
-        dtype: DType,
-        op: Op,
-        buffers: (Buffers<'a>, &Extents),
-        scratch: &'a mut [u8],
-    ) -> Workbench<'a> {
-        Workbench::new(self.group.job.muscle.processor, (dtype, op), buffers, scratch)
-    }
-
-    /// [`Self::run`] for the part of such a collective that is within this host.
-    pub fn run_part<R>(
-        &mut self,
-        signature: Signature,
-        reduction: Option<(DType, Op)>,
-        (bench, input, output): (&Workbench, Piece, Piece),
-        algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
-    ) -> Result<R, Halted> {
-        self.run_on(signature, reduction, (bench.source(input), bench.target(output)), algorithm)
-    }
-
-    #[inline(always)]
-    fn run_on<R>(
-        &mut self,
-        signature: Signature,
-        reduction: Option<(DType, Op)>,
-        (input, output): (Region, Region),
-        algorithm: impl FnOnce(&mut Executor) -> Result<R, Halted>,
-    ) -> Result<R, Halted> {
-        self.group.check()?;
-        if self.call - self.agreed >= RUN_AHEAD as u64 {
-            self.catch_up()?;
+        collective: Collective,
+        element: ElementType,
+        buffers: Buffers,
+    ) -> Result<()> {
+        let (rank, size) = (self.group().rank(), self.group().size());
+        match Call::new(collective, element, Lengths::from(&buffers), rank, size) {
+            // Passing a copy keeps `call` in registers on the other path.
+            Ok(call) if self.group().remote().is_some() => self.run_on_hosts(call.clone(), buffers),
+            Ok(call) => self.run(&call, buffers),
+            Err(error) => Err(self.refuse(error)),
         }
-        self.call += 1;
-        let kernel = reduction.map_or(Kernel::COPY, |(dtype, op)| Kernel::new(dtype, op));
-        let mut executor = Executor::new(self, signature, kernel, input, output);
-        let outcome = algorithm(&mut executor);
-        executor.finish(outcome)
     }
 
-    /// Waits until every peer has posted all of this rank's calls, and compares them.
-    pub fn settle(&mut self) -> Result<(), Halted> {
-        self.group.check()?;
-        self.group.compare_calls(&mut self.agreed, self.call)?;
-        self.group.abroad().map_or(Ok(()), |abroad| abroad.settle(&self.group))
+    /// An allgather that peers see, and errors name, as the call with `signature`.
+    pub fn exchange<T: Pod>(&mut self, signature: Signature, own: &[T]) -> Result<Vec<T>> {
+        self.run_as(signature, Collective::Allgather, own, own.len() * self.group().size())
     }
 
-    /// Makes room in the ring for one more call.
-    #[inline(never)]
-    fn catch_up(&mut self) -> Result<(), Halted> {
-        self.group.compare_calls(&mut self.agreed, self.call + 1 - RUN_AHEAD as u64)
+    /// Gives a call with bad arguments its place in the order, and returns the error to report.
+    #[cold]
+    pub fn refuse(&mut self, error: Error) -> Error {
+        let (group, refused) = (Arc::clone(self.group()), Signature::new(CallKind::Refused));
+        group
+            .remote()
+            .filter(|_| group.check().is_ok())
+            .into_iter()
+            .for_each(|remote| remote.begin(refused));
+        let nothing = Region::writable(&mut []);
+        let posted = self.queue.run(refused, None, (nothing.source(), nothing), |executor| {
+            executor.signal(POSTED);
+            Ok(())
+        });
+        posted.map_or_else(|halted| group.error(halted), |()| error)
+    }
+
+    /// Waits until every peer has posted all of this rank's calls, and compares their signatures.
+    pub fn verify_calls(&mut self) -> Result<()> {
+        let verified = self.queue.verify_calls();
+        let group = self.group();
+        verified
+            .and_then(|()| group.remote().map_or(Ok(()), |remote| remote.verify_calls()))
+            .map_err(|halted| group.error(halted))
+    }
+
+    /// Runs a collective on ordinary memory, as part of the call with `signature`.
+    fn run_as<T: Pod>(
+        &mut self,
+        signature: Signature,
+        collective: Collective,
+        own: &[T],
+        count: usize,
+    ) -> Result<Vec<T>> {
+        let (own, mut all) = (own.to_vec(), zeroed(count)?);
+        let buffers = Buffers::Apart(cast_slice(&own), cast_slice_mut(&mut all));
+        let call = Call::new(
+            collective,
+            DType::U8,
+            Lengths::from(&buffers),
+            self.group().rank(),
+            self.group().size(),
+        )?;
+        let call = Call { signature, ..call };
+        if self.group().remote().is_some() {
+            self.run_on_hosts(call, buffers)
+        } else {
+            self.run(&call, buffers)
+        }?;
+        Ok(all)
+    }
+
+    #[inline(always)]
+    fn run(&mut self, call: &Call, buffers: Buffers) -> Result<()> {
+        let plan = self.table.plan(call);
+        let outcome = self.queue.run(
+            call.signature,
+            call.reduction(),
+            Region::of(buffers, &call.extents),
+            #[inline(always)]
+            |executor| symcoll_collectives::run(executor, call, plan),
+        );
+        let algorithm = outcome.map_err(|halted| self.group().error(halted))?;
+        if self.group().job().settings.log >= log::Level::Debug {
+            self.log_choice(algorithm);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn run_on_hosts(&mut self, call: Call, buffers: Buffers) -> Result<()> {
+        let group = Arc::clone(self.group());
+        // No host sees all of an alltoallv's counts, so an alltoall of them comes first.
+        if let Collective::Alltoallv { send, receive } = call.collective {
+            let sent = self.run_as(call.signature, Collective::Alltoall, send, send.len())?;
+            let pairs = sent.into_iter().zip(receive).enumerate();
+            let pairs = pairs.map(|(from, (count, &room))| ((from, count), (group.rank(), room)));
+            if let Some(cause) = Cause::of_counts(call.dtype, pairs) {
+                group.fail("alltoallv".into(), cause);
+            }
+        }
+        let outcome =
+            group.check().and_then(|()| remote::run(&mut self.queue, self.table, &call, buffers));
+        outcome.map_err(|halted: Halted| group.error(halted))
+    }
+
+    #[cold]
+    fn log_choice(&self, algorithm: Algorithm) {
+        let (group, number) = (self.group(), self.queue.call);
+        let (team, signature) =
+            (group.name(), self.queue.memory.entry(group.local_rank(), number).signature());
+        let message = format_args!("#{number} on team \"{team}\", {signature}: {algorithm}");
+        log::line(group.world_ranks()[group.rank()], message);
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.group.raise(Member::RETIRED);
-    }
-}
-
-impl Group {
-    #[inline(always)]
-    pub(crate) fn entry(&self, rank: usize, call: u64) -> &Entry {
-        self.block.region(rank).get(self.layout.entry(call))
-    }
-
-    /// Compares this rank's calls after `agreed`, up to `last`, with every peer's.
-    #[inline(never)]
-    pub(crate) fn compare_calls(&self, agreed: &mut u64, last: u64) -> Result<(), Halted> {
-        for call in *agreed + 1..=last {
-            let signature = self.entry(self.seat, call).signature();
-            Stragglers {
-                group: self,
-                call,
-                signature,
-                ranks: 0..self.seats(),
-                stage: POSTED,
-                peek: 0,
-            }
-            .wait()?;
-            *agreed = call;
-        }
-        Ok(())
+        self.group().raise(Member::RETIRED);
     }
 }

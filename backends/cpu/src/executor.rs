@@ -1,21 +1,23 @@
 //! Takes the steps of one collective call, as they come.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
-use symcoll_core::arena::FIRST_SEGMENT;
-use symcoll_core::steps::{Area, Combine, POSTED, Place, SLOTS, Stage, Steps};
-use symcoll_core::{Cause, Halted, Signature};
+use symcoll_core::executor::{
+    Area, Combine, Executor, POSTED, Place, Put, RUN_AHEAD, SLOTS, Stage, slot_home,
+};
+use symcoll_core::{Cause, DType, Halted, Op, Signature};
 use symcoll_kernels::{Kernel, finish_streaming};
+use symcoll_runtime::memory::{Region, Source};
+use symcoll_runtime::{Group, Member, WaitContext};
 
-use crate::control::Member;
-use crate::memory::{Lines, Mover, Region};
-use crate::protocol::{Entry, Offer};
-use crate::stragglers::Stragglers;
-use crate::waiting::Watch;
-use crate::{Engine, Group};
+use crate::memory::TeamMemory;
+use crate::pending::PendingPeers;
+use crate::protocol::{Descriptor, Entry};
+use crate::reduce_copy::{CacheHint, ReduceCopyArguments};
 
 /// How long a failed call waits for peers to stop writing its output, before it shuts them out.
 const GRACE: Duration = Duration::from_millis(20);
@@ -25,16 +27,32 @@ const LONG_GRACE: Duration = Duration::from_millis(300);
 /// Bytes of a packet that are polled along with its signal. More would slow its writer down.
 const PEEK: usize = 256;
 
+/// A rank's calls among a team's members on its host. All ranks in this file are local ones.
+pub struct CallQueue {
+    pub memory: TeamMemory,
+    /// The number of the latest call.
+    pub call: u64,
+    /// Every peer has posted the calls up to this one, and with the same signatures.
+    agreed: u64,
+    pub arguments: ReduceCopyArguments,
+    /// Each rank's buffer descriptor in the latest direct call.
+    descriptors: Vec<Descriptor>,
+    /// The ranks that `wait_until_any` has yet to handle.
+    pending: Vec<usize>,
+    /// Whether ranks `2i` and `2i + 1` are using each other's slots.
+    has_swapped: bool,
+}
+
 /// One rank's side of one collective call.
-pub struct Executor<'a> {
+pub struct CpuExecutor<'a> {
     memory: Memory<'a>,
-    mover: &'a mut Mover,
+    arguments: &'a mut ReduceCopyArguments,
     pending: &'a mut Vec<usize>,
     agreed: &'a mut u64,
     call: u64,
     signature: Signature,
     kernel: Kernel,
-    offer: Offer,
+    descriptor: Descriptor,
     is_posted: bool,
     /// Whether the buffers are too large for the cache, so that outputs should bypass it.
     streams: bool,
@@ -44,104 +62,126 @@ pub struct Executor<'a> {
 
 /// What the places of a call refer to.
 struct Memory<'a> {
+    team: &'a TeamMemory,
     group: &'a Group,
     rank: usize,
     /// The offset of this call's entry in every ring.
     entry: usize,
-    input: Region<'a>,
+    input: Source<'a>,
     output: Region<'a>,
-    offers: &'a mut Vec<Offer>,
-    has_traded: &'a mut bool,
+    descriptors: &'a mut Vec<Descriptor>,
+    has_swapped: &'a mut bool,
 }
 
-impl<'a> Memory<'a> {
+impl CallQueue {
+    pub fn new(group: Arc<Group>) -> Self {
+        let (size, call) = (group.local_size(), group.job().settings.first_call.saturating_sub(1));
+        let (descriptors, pending) = (Vec::with_capacity(size), Vec::with_capacity(size));
+        let (memory, arguments) = (TeamMemory::new(group), ReduceCopyArguments::new(size.max(2)));
+        Self { memory, call, agreed: call, arguments, descriptors, pending, has_swapped: false }
+    }
+
+    /// Runs `algorithm` as the next call.
     #[inline(always)]
-    fn at(&self, place: Place, bytes: usize) -> Region<'a> {
-        let Group { block, layout, .. } = self.group;
-        let area = match place.area {
-            Area::Input if place.rank == self.rank => self.input,
-            Area::Output if place.rank == self.rank => self.output,
-            Area::Input => self.accepted(place.rank, 0),
-            Area::Output => self.accepted(place.rank, 2),
-            Area::Packet => {
-                block.region(place.rank).part(self.entry + size_of::<Entry>(), layout.tile)
-            }
-            Area::Slots => {
-                let partner = place.rank ^ usize::from(*self.has_traded);
-                let home = if partner < block.seats() { partner } else { place.rank };
-                block.region(home).part(layout.slots, SLOTS * layout.tile)
-            }
-        };
-        area.part(place.offset, bytes)
-    }
-
-    /// [`Self::offered`] once that has succeeded.
-    #[inline(never)]
-    fn accepted(&self, rank: usize, word: usize) -> Region<'a> {
-        self.offered(rank, word).unwrap_or(Region::readable(&[]))
-    }
-
-    /// The buffer that starts at `word` in the offer of `rank`.
-    fn offered(&self, rank: usize, word: usize) -> std::io::Result<Region<'a>> {
-        let [offset, length] = [word, word + 1].map(|word| self.offers[rank][word] as usize);
-        if length == 0 {
-            return Ok(Region::readable(&[]));
-        }
-        self.group.job.heap.region(self.group.job_seat(rank), offset..offset + length)
-    }
-
-    #[inline(always)]
-    fn entry(&self, rank: usize) -> &'a Entry {
-        self.group.block.region(rank).get(self.entry)
-    }
-
-    fn note(&self, rank: usize, index: usize) -> &'a AtomicU64 {
-        let notes = self.entry + size_of::<Entry>() + self.group.layout.tile;
-        self.group.block.region(rank).get(notes + index * size_of::<u64>())
-    }
-}
-
-impl<'a> Executor<'a> {
-    #[inline(always)]
-    pub(crate) fn new(
-        engine: &'a mut Engine,
+    pub fn run<R>(
+        &mut self,
         signature: Signature,
-        kernel: Kernel,
-        input: Region<'a>,
-        output: Region<'a>,
-    ) -> Self {
-        let Engine { group, call, agreed, mover, offers, pending, has_traded, .. } = engine;
-        let footprint = (input.len() + output.len()) * group.seats();
-        Self {
-            streams: footprint > group.job.last_cache,
-            memory: Memory {
-                group,
-                rank: group.seat,
-                entry: group.layout.entry(*call),
-                input,
-                output,
-                offers,
-                has_traded,
-            },
-            mover,
+        reduction: Option<(DType, Op)>,
+        (input, output): (Source, Region),
+        algorithm: impl FnOnce(&mut CpuExecutor) -> Result<R, Halted>,
+    ) -> Result<R, Halted> {
+        let Self { memory: team, call, agreed, arguments, descriptors, pending, has_swapped } =
+            self;
+        let group = &*team.group;
+        group.check()?;
+        if *call - *agreed >= RUN_AHEAD as u64 {
+            PendingPeers::compare_calls(team, agreed, *call + 1 - RUN_AHEAD as u64)?;
+        }
+        *call += 1;
+        let (rank, entry) = (group.local_rank(), team.layout.entry(*call));
+        let mut executor = CpuExecutor {
+            streams: (input.len() + output.len()) * group.local_size() > group.job().last_cache,
+            memory: Memory { team, group, rank, entry, input, output, descriptors, has_swapped },
+            kernel: reduction.map_or(Kernel::COPY, |(dtype, op)| Kernel::new(dtype, op)),
+            arguments,
             pending,
             agreed,
             call: *call,
             signature,
-            kernel,
-            offer: Offer::default(),
+            descriptor: Descriptor::default(),
             is_posted: false,
             reached: 0,
+        };
+        let outcome = algorithm(&mut executor);
+        executor.finish(outcome)
+    }
+
+    /// Waits until every peer has posted all of this rank's calls, and compares their signatures.
+    pub fn verify_calls(&mut self) -> Result<(), Halted> {
+        self.memory.group.check()?;
+        PendingPeers::compare_calls(&self.memory, &mut self.agreed, self.call)
+    }
+}
+
+impl<'a> Memory<'a> {
+    #[inline(always)]
+    fn source(&self, place: Place, bytes: usize) -> Source<'a> {
+        match place.area {
+            Area::Input if place.rank == self.rank => self.input.part(place.offset, bytes),
+            Area::Input => self.mapped(place.rank, 0).source().part(place.offset, bytes),
+            _ => self.target(place, bytes).source(),
         }
     }
 
+    #[inline(always)]
+    fn target(&self, place: Place, bytes: usize) -> Region<'a> {
+        let (team, layout) = (self.team, &self.team.layout);
+        let area = match place.area {
+            Area::Output if place.rank == self.rank => self.output,
+            Area::Output => self.mapped(place.rank, 2),
+            Area::Eager => team.of(place.rank).part(self.entry + size_of::<Entry>(), layout.chunk),
+            Area::Slots => {
+                let home = slot_home(place.rank, self.group.local_size(), *self.has_swapped);
+                team.of(home).part(layout.slots, SLOTS * layout.chunk)
+            }
+            Area::Input | Area::Message | Area::Scratch => Region::writable(&mut []),
+        };
+        area.part(place.offset, bytes)
+    }
+
+    /// [`Self::map`] once that has succeeded.
+    #[inline(never)]
+    fn mapped(&self, rank: usize, word: usize) -> Region<'a> {
+        self.map(rank, word).unwrap_or(Region::writable(&mut []))
+    }
+
+    /// The buffer whose offset and length start at `word` in the descriptor of `rank`.
+    fn map(&self, rank: usize, word: usize) -> std::io::Result<Region<'a>> {
+        match [word, word + 1].map(|word| self.descriptors[rank][word] as usize) {
+            [_, 0] => Ok(Region::writable(&mut [])),
+            [offset, length] => self.team.lent(rank, offset..offset + length),
+        }
+    }
+
+    #[inline(always)]
+    fn entry(&self, rank: usize) -> &'a Entry {
+        self.team.of(rank).get(self.entry)
+    }
+
+    fn metadata(&self, rank: usize, index: usize) -> &'a AtomicU64 {
+        let start = self.entry + size_of::<Entry>() + self.team.layout.chunk;
+        self.team.of(rank).get(start + index * size_of::<u64>())
+    }
+}
+
+impl<'a> CpuExecutor<'a> {
     /// Ends the call. On return no peer will write the output, and a success can be trusted.
     #[inline(always)]
-    pub(crate) fn finish<R>(&mut self, outcome: Result<R, Halted>) -> Result<R, Halted> {
+    fn finish<R>(&mut self, outcome: Result<R, Halted>) -> Result<R, Halted> {
         if self.streams {
             finish_streaming();
         }
-        if self.offer[0] != 0 {
+        if self.descriptor[0] != 0 {
             self.withdraw(outcome.is_ok())?;
         }
         outcome
@@ -150,11 +190,11 @@ impl<'a> Executor<'a> {
     #[inline(never)]
     fn withdraw(&mut self, succeeded: bool) -> Result<(), Halted> {
         let group = self.memory.group;
-        let is_output_offered = self.offer[3] != 0;
+        let is_output_published = self.descriptor[3] != 0;
         if succeeded {
             // A peer that failed took its input back, perhaps while this rank was reading it.
             fence(std::sync::atomic::Ordering::Acquire);
-            if is_output_offered && group.job.heap.locate(self.memory.output).is_none() {
+            if is_output_published && group.job().locate(self.memory.output.source()).is_none() {
                 let reason = "a failed call on another team shared a page with this output".into();
                 self.fail(Cause::Aborted { rank: group.rank(), reason });
             }
@@ -169,10 +209,10 @@ impl<'a> Executor<'a> {
             group.member(rank).direct_call.load(SeqCst) == self.call
                 && self.memory.entry(rank).stage(self.call) == POSTED
                 && group.member(rank).flags.load(SeqCst) & Member::HALTED == 0
-                && !group.job.presence(group.job_seat(rank)).has_ended()
+                && !group.has_ended(rank)
         };
         let started = Instant::now();
-        while is_output_offered && (0..group.seats()).any(may_write) {
+        while is_output_published && (0..group.local_size()).any(may_write) {
             if started.elapsed() > GRACE && self.shut_out_writers(started.elapsed()) {
                 break;
             }
@@ -186,7 +226,8 @@ impl<'a> Executor<'a> {
     #[cold]
     fn shut_out_writers(&self, waited: Duration) -> bool {
         let Memory { group, output, .. } = self.memory;
-        if let Some(owner) = group.job.owner_of_window(output).filter(|owner| owner.check().is_ok())
+        if let Some(owner) =
+            group.owner_of_window(output.source()).filter(|owner| owner.check().is_ok())
         {
             if waited < LONG_GRACE + Duration::from_millis(output.len() as u64 >> 20) {
                 return false;
@@ -195,22 +236,22 @@ impl<'a> Executor<'a> {
                 "a call on team \"{}\" failed while a stalled rank was writing to one of this team's windows",
                 group.name()
             );
-            owner.fail("abort".into(), Cause::Aborted { rank: owner.rank(), reason });
+            owner.abort(&reason);
         }
-        group.job.heap.detach(output, group.block.offset(group.seat)).is_ok()
+        group.detach(output).is_ok()
     }
 
     #[inline(never)]
     fn stream(&mut self, source: Place, target: Place, bytes: usize) {
-        self.combine(Combine::Copy, [source], [target], bytes);
+        self.reduce_copy(Combine::Copy, [source], [target], bytes);
     }
 
     #[inline(always)]
-    fn stragglers(&self, ranks: Range<usize>, stage: Stage) -> Stragglers<'a> {
-        let (group, call, signature) = (self.memory.group, self.call, self.signature);
-        let has_packets = self.offer[0] == 0 && stage == POSTED + 1;
+    fn pending_peers(&self, ranks: Range<usize>, stage: Stage) -> PendingPeers<'a> {
+        let (team, call, signature) = (self.memory.team, self.call, self.signature);
+        let has_packets = self.descriptor[0] == 0 && stage == POSTED + 1;
         let peek = if has_packets { self.memory.output.len().min(PEEK) } else { 0 };
-        Stragglers { group, call, signature, ranks, stage, peek }
+        PendingPeers { team, call, signature, ranks, stage, peek }
     }
 
     /// Runs a wait. One for all ranks also compares any earlier calls that have not been compared.
@@ -219,13 +260,13 @@ impl<'a> Executor<'a> {
         &mut self,
         ranks: Range<usize>,
         stage: Stage,
-        wait: impl FnOnce(&mut Self, Stragglers<'a>) -> Result<(), Halted>,
+        wait: impl FnOnce(&mut Self, PendingPeers<'a>) -> Result<(), Halted>,
     ) -> Result<(), Halted> {
         let is_everyone = ranks.len() == self.size();
         if is_everyone && *self.agreed + 1 < self.call {
-            self.memory.group.compare_calls(self.agreed, self.call - 1)?;
+            PendingPeers::compare_calls(self.memory.team, self.agreed, self.call - 1)?;
         }
-        wait(self, self.stragglers(ranks, stage))?;
+        wait(self, self.pending_peers(ranks, stage))?;
         if is_everyone {
             (*self.agreed, self.reached) = (self.call, stage);
         }
@@ -233,7 +274,7 @@ impl<'a> Executor<'a> {
     }
 }
 
-impl Steps for Executor<'_> {
+impl Executor for CpuExecutor<'_> {
     #[inline(always)]
     fn rank(&self) -> usize {
         self.memory.rank
@@ -241,33 +282,37 @@ impl Steps for Executor<'_> {
 
     #[inline(always)]
     fn size(&self) -> usize {
-        self.memory.group.seats()
+        self.memory.group.local_size()
     }
 
-    fn offer(&mut self, areas: &[Area]) -> bool {
-        let mut offer = [FIRST_SEGMENT as u64, 0, 0, 0];
+    fn publish(&mut self, areas: &[Area]) -> bool {
+        // A first word of zero would mean that nothing is published.
+        let mut descriptor = [1, 0, 0, 0];
         for (area, region, word) in
-            [(Area::Input, self.memory.input, 0), (Area::Output, self.memory.output, 2)]
+            [(Area::Input, self.memory.input, 0), (Area::Output, self.memory.output.source(), 2)]
         {
             if areas.contains(&area) && region.len() > 0 {
-                let Some(offset) = self.memory.group.job.heap.locate(region) else { return false };
-                (offer[word], offer[word + 1]) = (offset as u64, region.len() as u64);
+                let Some(offset) = self.memory.group.job().locate(region) else { return false };
+                (descriptor[word], descriptor[word + 1]) = (offset as u64, region.len() as u64);
             }
         }
-        self.offer = offer;
+        self.descriptor = descriptor;
         true
     }
 
-    fn accept_offers(&mut self) -> Result<bool, Halted> {
-        self.memory.offers.clear();
+    fn all_published(&mut self) -> Result<bool, Halted> {
+        self.memory.descriptors.clear();
         for rank in 0..self.size() {
-            let offer =
-                if rank == self.rank() { self.offer } else { self.memory.entry(rank).offer() };
-            if offer == Offer::default() {
+            let descriptor = if rank == self.rank() {
+                self.descriptor
+            } else {
+                self.memory.entry(rank).descriptor()
+            };
+            if descriptor == Descriptor::default() {
                 return Ok(false);
             }
-            self.memory.offers.push(offer);
-            if let Err(error) = self.memory.offered(rank, 0).and(self.memory.offered(rank, 2)) {
+            self.memory.descriptors.push(descriptor);
+            if let Err(error) = self.memory.map(rank, 0).and(self.memory.map(rank, 2)) {
                 let reason = format!("cannot map a peer's buffers: {error}");
                 return Err(self.fail(Cause::Aborted { rank: self.memory.group.rank(), reason }));
             }
@@ -278,18 +323,18 @@ impl Steps for Executor<'_> {
         self.memory.group.check().map(|()| true)
     }
 
-    fn note(&mut self, numbers: impl Iterator<Item = usize>) {
+    fn set_metadata(&mut self, numbers: impl Iterator<Item = usize>) {
         for (index, number) in numbers.take(self.size() + 2).enumerate() {
-            self.memory.note(self.rank(), index).store(number as u64, Relaxed);
+            self.memory.metadata(self.rank(), index).store(number as u64, Relaxed);
         }
     }
 
-    fn noted(&mut self, rank: usize, index: usize) -> Result<usize, Halted> {
-        Ok(self.memory.note(rank, index).load(Relaxed) as usize)
+    fn metadata(&mut self, rank: usize, index: usize) -> Result<usize, Halted> {
+        Ok(self.memory.metadata(rank, index).load(Relaxed) as usize)
     }
 
     #[inline(always)]
-    fn combine(
+    fn reduce_copy(
         &mut self,
         how: Combine,
         sources: impl IntoIterator<Item = Place>,
@@ -300,19 +345,19 @@ impl Steps for Executor<'_> {
             return;
         }
         let memory = &self.memory;
-        let mut pass = self.mover.pass(how, bytes);
+        let mut pass = self.arguments.pass(how, bytes);
         for place in sources {
-            pass.source(memory.at(place, bytes));
+            pass.source(memory.source(place, bytes));
         }
         for place in targets {
             let lines = match place.area {
-                Area::Output if self.streams => Lines::Uncached,
-                Area::Output if place.rank == memory.rank => Lines::Own,
-                _ => Lines::Shared,
+                Area::Output if self.streams => CacheHint::Uncached,
+                Area::Output if place.rank == memory.rank => CacheHint::Own,
+                _ => CacheHint::Shared,
             };
-            pass.target(memory.at(place, bytes), lines);
+            pass.target(memory.target(place, bytes), lines);
         }
-        pass.run(&memory.group.job.muscle, self.kernel);
+        pass.run(&memory.group.job().copy_pool, self.kernel);
     }
 
     #[inline(always)]
@@ -320,28 +365,30 @@ impl Steps for Executor<'_> {
         if self.streams && target.area == Area::Output {
             return self.stream(source, target, bytes);
         }
-        let (source, target) = (self.memory.at(source, bytes), self.memory.at(target, bytes));
+        let (source, target) =
+            (self.memory.source(source, bytes), self.memory.target(target, bytes));
         if source.start() != target.start() {
-            self.memory.group.job.muscle.copy(target, source);
+            self.memory.group.job().copy_pool.copy(target, source);
         }
     }
 
     #[inline(always)]
-    fn signal(&mut self, stage: Stage) {
+    fn put_signal(&mut self, puts: impl IntoIterator<Item = Put>, _: Range<usize>, stage: Stage) {
+        self.put(puts);
         let entry = self.memory.entry(self.rank());
         // Only a direct call streams to peers. Others can finish streaming when they end.
-        if self.streams && self.offer[0] != 0 {
+        if self.streams && self.descriptor[0] != 0 {
             finish_streaming();
         }
         if !std::mem::replace(&mut self.is_posted, true) {
-            entry.describe(self.signature, self.offer);
+            entry.describe(self.signature, self.descriptor);
         }
         entry.advance(self.call, stage);
         self.memory.group.member(self.rank()).doorbell.ring();
     }
 
     #[inline(always)]
-    fn wait(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
+    fn wait_until_all(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
         if stage <= self.reached {
             return Ok(());
         }
@@ -349,12 +396,12 @@ impl Steps for Executor<'_> {
             ranks,
             stage,
             #[inline(always)]
-            |_, stragglers| stragglers.wait(),
+            |_, pending_peers| pending_peers.wait(),
         )
     }
 
     #[inline(always)]
-    fn each_arrival(
+    fn wait_until_any(
         &mut self,
         ranks: Range<usize>,
         stage: Stage,
@@ -364,11 +411,11 @@ impl Steps for Executor<'_> {
             ranks.clone(),
             stage,
             #[inline(always)]
-            |this, stragglers| {
+            |this, pending_peers| {
                 let me = this.rank();
                 // With one peer, as in every broadcast, there is no order to choose.
                 if ranks.len() <= 1 + usize::from(ranks.contains(&me)) {
-                    stragglers.wait()?;
+                    pending_peers.wait()?;
                     for rank in ranks.filter(|&rank| rank != me) {
                         body(this, rank);
                     }
@@ -380,11 +427,11 @@ impl Steps for Executor<'_> {
                     (ranks.start..me.min(ranks.end), ranks.start.max(me + 1)..ranks.end);
                 this.pending.extend(before.rev().chain(after.rev()));
                 while !this.pending.is_empty() {
-                    let has_arrived = |&rank: &usize| stragglers.has_arrived(rank);
+                    let has_arrived = |&rank: &usize| pending_peers.has_arrived(rank);
                     let look = || this.pending.iter().rposition(has_arrived);
-                    let position = this.memory.group.wait_for(|| stragglers.clone(), look)?;
+                    let position = this.memory.group.wait_for(|| pending_peers.clone(), look)?;
                     let rank = this.pending.swap_remove(position);
-                    stragglers.compare(rank, this.memory.entry(rank))?;
+                    pending_peers.compare(rank, this.memory.entry(rank))?;
                     body(this, rank);
                 }
                 Ok(())
@@ -395,11 +442,11 @@ impl Steps for Executor<'_> {
     /// Reading a line that another core wrote moves it to the reader, who can then write it for free.
     /// So neighbours trade slots. That is safe, as no slot is written until all have posted the call.
     #[inline(always)]
-    fn leave_slots(&mut self) {
-        *self.memory.has_traded ^= true;
+    fn swap_slots(&mut self) {
+        *self.memory.has_swapped ^= true;
     }
 
     fn fail(&mut self, cause: Cause) -> Halted {
-        self.memory.group.fail(self.stragglers(0..0, POSTED).site(), cause)
+        self.memory.group.fail(self.pending_peers(0..0, POSTED).site(), cause)
     }
 }

@@ -1,43 +1,27 @@
-//! The CPU backend of symcoll: ranks on one Linux host, which map each other's memory.
+//! The CPU backend of symcoll: the ranks of a host map each other's memory. Programs use the
+//! `symcoll` crate instead.
 //!
-//! A [`Job`] is one rank's share of the host, a [`Group`] its share of a team, and an [`Engine`]
-//! runs that team's collectives. A *seat* is a member's place among those of the team that are on
-//! this host, which is its rank unless the team spans hosts. Programs use the `symcoll` crate instead.
+//! [`Cpu`] has the one-sided primitives. An [`Engine`] runs a team's collectives, with each inbox in
+//! its sender's memory: a put to any number of ranks is one copy, and a signal is one store.
 
 #![deny(unsafe_code)]
 
-mod abroad;
-mod blame;
-mod control;
 mod engine;
 mod executor;
-mod group;
-mod job;
-#[allow(unsafe_code)]
-mod keeper;
-mod manners;
+mod fifos;
 #[allow(unsafe_code)]
 mod memory;
 mod one_sided;
-mod pipes;
+mod pending;
 mod protocol;
-mod shrink;
-mod stragglers;
-mod sync;
-mod vigil;
-mod waiting;
+#[allow(unsafe_code)]
+mod reduce_copy;
+mod remote;
 
-pub mod host;
-
-pub use abroad::{Abroad, Address, Change, Network, Placement, Standing, Survivors};
-pub use control::Member;
 pub use engine::Engine;
-pub use executor::Executor;
-pub use group::{ExclusiveCall, Group, Site};
-pub use job::{Bell, Job};
-pub use memory::{
-    Block, Exclusive, Overlay, Reservation, Unforked, Workbench, fork_generation, watch_forks,
-};
-pub use pipes::SharedPipes;
-pub use symcoll_kernels::{Kernel, Processor};
-pub use vigil::Vigil;
+pub use fifos::SharedFifos;
+pub use memory::team_bytes;
+pub use one_sided::Cpu;
+
+/// The loom tests put their own atomics in place of these.
+use std::sync::atomic as sync;

@@ -1,21 +1,28 @@
 //! Holds a process's exit back until other hosts have its last frames, and are done with its windows.
 
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Mutex, Once, Weak};
 
 use symcoll_core::lock;
 
-use symcoll_cpu::host::exit::at_exit;
+use symcoll_runtime::host::exit::at_exit;
 
-use crate::server::Server;
+/// A rank that other hosts may still need when its process exits.
+pub trait Exit: Send + Sync {
+    /// Starts to shut the rank down, as its process exits with `status`.
+    fn begin(&self, status: i32);
 
-static SERVERS: Mutex<Vec<Weak<Server>>> = Mutex::new(Vec::new());
+    /// Waits until other hosts no longer need the rank.
+    fn finish(&self);
+}
 
-pub fn register(server: &Arc<Server>) {
+static SERVERS: Mutex<Vec<Weak<dyn Exit>>> = Mutex::new(Vec::new());
+
+pub fn register(server: Weak<dyn Exit>) {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| at_exit(finish));
     let mut servers = lock(&SERVERS);
     servers.retain(|server| server.strong_count() > 0);
-    servers.push(Arc::downgrade(server));
+    servers.push(server);
 }
 
 fn finish(status: i32) {
@@ -24,6 +31,6 @@ fn finish(status: i32) {
         SERVERS.try_lock().iter().flat_map(|servers| servers.iter().filter_map(Weak::upgrade)),
     );
     // Ranks that are threads may be waiting for each other, so all end before any is waited for.
-    servers.iter().for_each(|server| server.exit(status));
+    servers.iter().for_each(|server| server.begin(status));
     servers.iter().for_each(|server| server.finish());
 }

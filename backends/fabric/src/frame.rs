@@ -2,18 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 use symcoll_core::Signature;
-use symcoll_core::pieces::MAX_MESSAGE;
-use symcoll_cpu::{Address, Change};
+use symcoll_core::executor::MAX_MESSAGE;
+use symcoll_runtime::{Address, Change, Message};
 
 /// Bytes that a header takes, however short it is.
 pub const HEADER: usize = 64;
 pub const MAX_FRAME: usize = HEADER + MAX_MESSAGE;
 
 /// What the shortest frame counts as. This bounds how many frames, and calls, a sender runs ahead.
-pub const LEAST_WEIGHT: usize = 4 << 10;
+pub const LEAST_CREDITS: usize = 4 << 10;
 
-pub fn weight(bytes: usize) -> usize {
-    bytes.max(LEAST_WEIGHT)
+pub fn credits(bytes: usize) -> usize {
+    bytes.max(LEAST_CREDITS)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,11 +36,11 @@ pub enum Kind {
         signal: Option<Change>,
     },
     Request {
-        ticket: u64,
+        request_id: u64,
         request: Request,
     },
     Reply {
-        ticket: u64,
+        request_id: u64,
     },
     /// The sender has dropped the window with this key.
     Dropped {
@@ -48,7 +48,7 @@ pub enum Kind {
     },
     Team {
         id: u64,
-        news: News,
+        control: Control,
     },
 }
 
@@ -65,22 +65,22 @@ pub enum Request {
 }
 
 /// A collective, by its number and its signature.
-pub type Claim = (u64, Signature);
+pub type CallId = (u64, Signature);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum News {
+pub enum Control {
     /// The payload is a message of this collective.
-    Message(Claim),
-    /// The sender is making this collective, and wants [`News::Began`] once the receiver is too.
-    Asks(Claim),
+    Message(CallId),
+    /// The sender is making this collective, and wants [`Control::Began`] once the receiver is too.
+    Asks(CallId),
     /// The sender has begun the collectives up to this one.
     Began(u64),
     /// The sender has not begun this collective, because it is waiting in an earlier one.
     HeldUp(u64),
     /// The payload continues the pipe from the sender.
-    Pipe,
+    Fifo,
     /// The sender has room for so many more bytes of messages, or of its pipe.
-    Room { lane: Lane, bytes: usize },
+    Credits { class: TrafficClass, bytes: usize },
     /// The sender has raised these flags, after making so many collectives.
     Flags { flags: u32, calls: u64 },
     /// The payload is the team's failure.
@@ -93,9 +93,9 @@ pub enum News {
 
 /// What a team's payload is for. Each lane holds only so much that has not been read.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Lane {
+pub enum TrafficClass {
     Messages,
-    Pipe,
+    Fifo,
 }
 
 /// The bytes of a frame, in a buffer that may be longer.
@@ -141,6 +141,18 @@ impl Frame {
     }
 }
 
+impl From<Frame> for Message {
+    fn from(Frame { buffer, length }: Frame) -> Self {
+        Self { buffer, payload: HEADER..length }
+    }
+}
+
+impl From<Message> for Frame {
+    fn from(Message { buffer, payload }: Message) -> Self {
+        Self { buffer, length: payload.end }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use symcoll_core::{DType, Update};
@@ -154,8 +166,8 @@ mod tests {
         let exchange = (far, DType::U64, Update::CompareExchange { expected: most, new: most });
         for kind in [
             Kind::Put { target: far, signal: Some((far, DType::U64, Update::Add(most))) },
-            Kind::Request { ticket: most, request: Request::Update(exchange) },
-            Kind::Team { id: most, news: News::Message((most, Signature([most; 3]))) },
+            Kind::Request { request_id: most, request: Request::Update(exchange) },
+            Kind::Team { id: most, control: Control::Message((most, Signature([most; 3]))) },
         ] {
             let header =
                 Header { source: symcoll_core::limits::MAX_RANKS, sequence: u32::MAX, kind };

@@ -8,16 +8,16 @@
 
 #![deny(unsafe_code)]
 
-mod books;
 mod exit;
 mod frame;
+mod keepalives;
 #[allow(unsafe_code)]
 pub mod libfabric;
-mod lifelines;
 mod node;
 mod server;
 mod start;
 mod team;
+mod team_state;
 mod windows;
 mod wire;
 

@@ -7,11 +7,11 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use nix::sys::eventfd::EventFd;
 use symcoll_core::{Cause, Settings, lock};
-use symcoll_cpu::{Bell, Member, Site};
+use symcoll_runtime::{CallSite, Member, Waker};
 
-use crate::books::{Alert, Book};
-use crate::frame::{Frame, Kind, News, Request};
-use crate::lifelines::Lifelines;
+use crate::frame::{Control, Frame, Kind, Request};
+use crate::keepalives::Keepalives;
+use crate::team_state::{PendingError, TeamState};
 use crate::windows::Windows;
 use crate::wire::{Arrival, Wire};
 
@@ -19,29 +19,29 @@ pub struct State {
     pub wire: Wire,
     pub windows: Windows,
     /// By id.
-    pub teams: BTreeMap<u64, Book>,
+    pub teams: BTreeMap<u64, TeamState>,
     /// The teams that this rank has left, whose frames it drops.
     pub retired: BTreeSet<u64>,
     /// By ticket, for the requests that are still waited for.
     pub replies: BTreeMap<u64, Option<Frame>>,
-    tickets: u64,
+    request_ids: u64,
     /// The teams that have an alert.
-    pub alerted: Vec<u64>,
+    pub with_errors: Vec<u64>,
     arrivals: Vec<Arrival>,
 }
 
 pub struct Node {
     pub rank: usize,
     pub settings: Settings,
-    pub lifelines: Lifelines,
+    pub keepalives: Keepalives,
     /// By world rank.
     pub pids: Vec<u32>,
-    pub bell: OnceLock<Bell>,
+    pub bell: OnceLock<Waker>,
     /// Set by a caller that polls, so that the server keeps out of its way.
     pub is_driven: AtomicBool,
     /// Whether the server is doing so, and how to make it look again.
     pub is_parked: AtomicBool,
-    pub nudge: EventFd,
+    pub wakeup: EventFd,
     /// Whether any of its teams has failed.
     pub has_failed: AtomicBool,
     state: Mutex<State>,
@@ -52,31 +52,31 @@ impl Node {
         rank: usize,
         settings: Settings,
         wire: Wire,
-        lifelines: Lifelines,
+        keepalives: Keepalives,
         pids: Vec<u32>,
-        nudge: EventFd,
+        wakeup: EventFd,
     ) -> Self {
-        let (windows, teams, retired, replies, alerted, arrivals) = Default::default();
+        let (windows, teams, retired, replies, with_errors, arrivals) = Default::default();
         let state = Mutex::new(State {
             wire,
             windows,
             teams,
             retired,
             replies,
-            tickets: 0,
-            alerted,
+            request_ids: 0,
+            with_errors,
             arrivals,
         });
         let (bell, is_driven, is_parked, has_failed) = Default::default();
         Self {
             rank,
             settings,
-            lifelines,
+            keepalives,
             pids,
             bell,
             is_driven,
             is_parked,
-            nudge,
+            wakeup,
             has_failed,
             state,
         }
@@ -109,7 +109,7 @@ impl Node {
     }
 
     pub fn ring(&self) {
-        self.bell.get().into_iter().for_each(Bell::ring);
+        self.bell.get().into_iter().for_each(Waker::ring);
     }
 
     /// Hands the network back to the server, for a caller that is about to sleep.
@@ -122,37 +122,40 @@ impl Node {
 
     pub fn wake_server(&self) {
         // It fails only if the count is full, and so the server is awake.
-        let _ = self.nudge.write(1);
+        let _ = self.wakeup.write(1);
     }
 
     /// Failing a team sends frames, and so comes after the lock.
     fn unlock(&self, mut state: MutexGuard<State>) {
-        state.wire.broken.drain(..).for_each(|peer| self.lifelines.suspect(peer));
+        state.wire.broken.drain(..).for_each(|peer| self.keepalives.suspect(peer));
         if let Some(error) = state.wire.shortage.take() {
-            let State { teams, alerted, .. } = &mut *state;
-            for (&id, book) in teams.iter_mut().filter(|(_, book)| book.alert.is_none()) {
-                book.alert = Some(Alert::Exhausted(error.to_string()));
-                alerted.push(id);
+            let State { teams, with_errors, .. } = &mut *state;
+            for (&id, state) in teams.iter_mut().filter(|(_, state)| state.pending_error.is_none())
+            {
+                state.pending_error = Some(PendingError::Exhausted(error.to_string()));
+                with_errors.push(id);
             }
         }
-        let mut alerts = Vec::new();
-        for id in std::mem::take(&mut state.alerted) {
+        let mut errors = Vec::new();
+        for id in std::mem::take(&mut state.with_errors) {
             // The alert stays, so that a thread which overtakes this one acts on it too.
-            let book = state.teams.get(&id);
-            alerts.extend(book.and_then(|book| Some((book.group.upgrade()?, book.alert.clone()))));
+            let state = state.teams.get(&id);
+            errors.extend(
+                state.and_then(|state| Some((state.group.upgrade()?, state.pending_error.clone()))),
+            );
         }
         drop(state);
-        for (group, alert) in alerts {
-            self.has_failed.fetch_or(alert.is_some(), Relaxed);
-            match alert {
-                Some(Alert::Failed(failure)) => group.adopt(&failure),
-                Some(Alert::Exhausted(reason)) => {
+        for (group, pending_error) in errors {
+            self.has_failed.fetch_or(pending_error.is_some(), Relaxed);
+            match pending_error {
+                Some(PendingError::Failed(failure)) => group.adopt(&failure),
+                Some(PendingError::Exhausted(reason)) => {
                     group.fail("a transfer".into(), Cause::Aborted { rank: group.rank(), reason });
                 }
-                Some(Alert::Mismatch { peer, claim: (call, theirs), own }) => {
+                Some(PendingError::Mismatch { peer, call_id: (call, theirs), own }) => {
                     let peer =
                         group.world_ranks().iter().take_while(|&&member| member != peer).count();
-                    let site = Site { call: own.kind().into(), sequence: Some(call) };
+                    let site = CallSite { call: own.kind().into(), sequence: Some(call) };
                     group.fail(site, Cause::mismatch((group.rank(), own), (peer, theirs)));
                 }
                 None => {}
@@ -164,16 +167,16 @@ impl Node {
 impl State {
     /// Sends a request, and returns its ticket.
     pub fn ask(&mut self, peer: usize, request: Request) -> u64 {
-        self.tickets += 1;
-        self.replies.insert(self.tickets, None);
-        self.wire.send(peer, Kind::Request { ticket: self.tickets, request }, &[]);
-        self.tickets
+        self.request_ids += 1;
+        self.replies.insert(self.request_ids, None);
+        self.wire.send(peer, Kind::Request { request_id: self.request_ids, request }, &[]);
+        self.request_ids
     }
 
     /// The reply to a request, if it has come.
-    pub fn reply(&mut self, ticket: u64) -> Option<Frame> {
-        let frame = self.replies.get_mut(&ticket)?.take()?;
-        self.replies.remove(&ticket);
+    pub fn reply(&mut self, request_id: u64) -> Option<Frame> {
+        let frame = self.replies.get_mut(&request_id)?.take()?;
+        self.replies.remove(&request_id);
         Some(frame)
     }
 
@@ -192,27 +195,27 @@ impl State {
                 self.windows.put(target, frame.payload(), signal);
                 self.wire.recycle(frame);
             }
-            Kind::Request { ticket, request } => {
-                self.windows.answer(&mut self.wire, source, ticket, request)
+            Kind::Request { request_id, request } => {
+                self.windows.answer(&mut self.wire, source, request_id, request)
             }
-            Kind::Reply { ticket } => {
-                self.replies.get_mut(&ticket).map_or((), |reply| *reply = Some(frame))
+            Kind::Reply { request_id } => {
+                self.replies.get_mut(&request_id).map_or((), |reply| *reply = Some(frame))
             }
             Kind::Dropped { key } => {
                 self.windows.release(|window, _, holder| (window, holder) == (key, source))
             }
-            Kind::Team { id, news } => {
-                match news {
-                    News::Flags { flags, .. } if flags & Member::CLOSED != 0 => {
+            Kind::Team { id, control } => {
+                match control {
+                    Control::Flags { flags, .. } if flags & Member::CLOSED != 0 => {
                         self.windows.release(|_, team, holder| (team, holder) == (id, source))
                     }
-                    News::Failed => self.windows.fail(id),
+                    Control::Failed => self.windows.fail(id),
                     _ => {}
                 }
                 if !self.retired.contains(&id) {
-                    let book = self.teams.entry(id).or_default();
-                    book.hear(&mut self.wire, id, source, news, frame);
-                    self.alerted.extend(book.alert.is_some().then_some(id));
+                    let state = self.teams.entry(id).or_default();
+                    state.hear(&mut self.wire, id, source, control, frame);
+                    self.with_errors.extend(state.pending_error.is_some().then_some(id));
                 }
             }
         }

@@ -3,16 +3,16 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use symcoll_core::{Result, lock, spawn_quietly};
-use symcoll_cpu::{Abroad, Bell, Network};
+use symcoll_runtime::{Group, Network, RemotePeers, Waker};
 
 use crate::frame::Request;
-use crate::lifelines::{CLOSED, ENDED, GAVE_UP};
+use crate::keepalives::{CLOSED, ENDED, GAVE_UP};
 use crate::node::Node;
 use crate::team::Team;
 
@@ -40,34 +40,34 @@ impl Handle {
 }
 
 impl Network for Handle {
-    fn start(&self, bell: Bell) -> Result<()> {
+    fn start(&self, bell: Waker) -> Result<()> {
         let (server, node) = (Arc::clone(&self.0), Arc::clone(&self.0.node));
         let _ = node.bell.set(bell);
         *lock(&self.0.thread) = Some(spawn_quietly("server", move || server.run())?);
-        crate::exit::register(&self.0);
+        crate::exit::register(Arc::downgrade(&self.0) as _);
         let changed = |node: &Node, peer| {
             node.ring();
             node.with(|state| {
                 state.windows.release(|_, _, holder| {
-                    holder == peer && node.lifelines.standing(peer).has_ended
+                    holder == peer && node.keepalives.peer_state(peer).has_ended
                 });
-                node.lifelines.is_gone(peer).then(|| state.wire.sever(peer))
+                node.keepalives.is_gone(peer).then(|| state.wire.sever(peer))
             });
             node.ring();
             node.wake_server();
         };
-        spawn_quietly("lifelines", move || node.lifelines.watch(|peer| changed(&node, peer)))
+        spawn_quietly("lifelines", move || node.keepalives.watch(|peer| changed(&node, peer)))
             .map(drop)
     }
 
-    fn team(&self, id: u64, world_ranks: &[usize]) -> Box<dyn Abroad> {
-        Box::new(Team::new(Arc::clone(&self.0.node), id, world_ranks))
+    fn team(&self, id: u64, world_ranks: &[usize], group: Weak<Group>) -> Box<dyn RemotePeers> {
+        Box::new(Team::new(Arc::clone(&self.0.node), id, world_ranks, group))
     }
 
     fn expect_exit(&self) {
         let node = &self.0.node;
         if !self.0.has_closed.swap(true, SeqCst) && !node.is_inherited() {
-            node.lifelines.peers().for_each(|peer| node.lifelines.say(peer, CLOSED));
+            node.keepalives.peers().for_each(|peer| node.keepalives.say(peer, CLOSED));
         }
     }
 }
@@ -78,25 +78,25 @@ impl Drop for Handle {
     }
 }
 
-impl Server {
-    /// Ends the rank, as its process exits with `status`.
-    pub fn exit(&self, status: i32) {
+impl crate::exit::Exit for Server {
+    fn begin(&self, status: i32) {
         self.is_failing.store(status != 0, SeqCst);
         self.end(false);
     }
 
+    fn finish(&self) {
+        if !self.node.is_inherited() {
+            drop(lock(&self.thread).take().map(JoinHandle::join));
+        }
+    }
+}
+
+impl Server {
     /// Ends the rank, unless it has ended already.
     fn end(&self, is_orderly: bool) {
         if !self.node.is_inherited() {
             let _ = self.ending.set(is_orderly || self.has_closed.load(SeqCst));
             self.node.wake_server();
-        }
-    }
-
-    /// Waits until other hosts need it no more, after it has ended.
-    pub fn finish(&self) {
-        if !self.node.is_inherited() {
-            drop(lock(&self.thread).take().map(JoinHandle::join));
         }
     }
 
@@ -115,21 +115,23 @@ impl Server {
                 node.with(|state| state.wire.is_used(peer).then(|| state.ask(peer, Request::Ping))),
             )
         };
-        let mut untold = Vec::from_iter(node.lifelines.peers().map(ping));
+        let mut untold = Vec::from_iter(node.keepalives.peers().map(ping));
         self.serve_until(|| {
-            untold.retain(|&(peer, ticket)| {
-                let is_done = node.lifelines.is_gone(peer)
-                    || ticket.is_none_or(|ticket| node.with(|state| state.reply(ticket)).is_some());
-                is_done.then(|| node.lifelines.say(peer, ENDED)).is_none()
+            untold.retain(|&(peer, request_id)| {
+                let is_done = node.keepalives.is_gone(peer)
+                    || request_id.is_none_or(|request_id| {
+                        node.with(|state| state.reply(request_id)).is_some()
+                    });
+                is_done.then(|| node.keepalives.say(peer, ENDED)).is_none()
             });
             untold.is_empty() || is_late()
         });
-        untold.iter().for_each(|&(peer, _)| node.lifelines.say(peer, GAVE_UP));
+        untold.iter().for_each(|&(peer, _)| node.keepalives.say(peer, GAVE_UP));
         // On one host, a window outlives its owner until every member has dropped it. So it does here.
         self.serve_until(|| {
             !is_orderly() || !node.with(|state| state.windows.are_needed()) || is_late()
         });
-        node.lifelines.is_dismissed.store(true, SeqCst);
+        node.keepalives.is_dismissed.store(true, SeqCst);
     }
 
     fn serve_until(&self, mut is_done: impl FnMut() -> bool) {
@@ -148,14 +150,14 @@ impl Server {
             let network = descriptor.as_ref().filter(|_| !is_driven);
             let is_patient = network.is_some() && !node.with(|state| state.wire.has_backlog());
             let sources =
-                [Some(node.nudge.as_fd()), network.map(AsFd::as_fd)].into_iter().flatten();
+                [Some(node.wakeup.as_fd()), network.map(AsFd::as_fd)].into_iter().flatten();
             let mut polled =
                 Vec::from_iter(sources.map(|source| PollFd::new(source, PollFlags::POLLIN)));
             // However the sleep ends, the loop looks again.
             if poll(&mut polled, if is_patient { 100u8 } else { 1 }).is_ok()
                 && polled[0].any() == Some(true)
             {
-                let _ = node.nudge.read();
+                let _ = node.wakeup.read();
             }
         }
     }

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use symcoll_core::pieces::MAX_MESSAGE;
+use symcoll_core::executor::MAX_MESSAGE;
 use symcoll_core::{Scalar, with_type};
-use symcoll_cpu::{Address, Block, Change};
+use symcoll_runtime::memory::Block;
+use symcoll_runtime::{Address, Change};
 
 use crate::frame::{Kind, Request};
 use crate::wire::Wire;
@@ -15,7 +16,7 @@ use crate::wire::Wire;
 pub struct Exposed {
     pub team: u64,
     pub block: Arc<Block>,
-    pub seat: usize,
+    pub local_rank: usize,
     /// The members on other hosts that have yet to drop it, by world rank.
     pub holders: Vec<usize>,
     /// Whether its team has failed. A holder may not have heard yet, so it is still served.
@@ -29,19 +30,19 @@ pub struct Windows(pub BTreeMap<u64, Exposed>);
 impl Windows {
     pub fn put(&self, target: Address, bytes: &[u8], signal: Option<Change>) {
         if let Some(window) = self.holding(target, bytes.len()) {
-            window.block.write(window.seat, target.offset, bytes);
+            window.block.write(window.local_rank, target.offset, bytes);
             signal.and_then(|signal| self.change(signal));
         }
     }
 
     /// The reply is empty if there is no such window.
-    pub fn answer(&self, wire: &mut Wire, peer: usize, ticket: u64, request: Request) {
-        let reply = Kind::Reply { ticket };
+    pub fn answer(&self, wire: &mut Wire, peer: usize, request_id: u64, request: Request) {
+        let reply = Kind::Reply { request_id };
         match request {
             Request::Get { source, bytes } => {
                 match self.holding(source, bytes).filter(|_| bytes <= MAX_MESSAGE) {
                     Some(window) => wire.send_with(peer, reply, bytes, |room| {
-                        window.block.read(window.seat, source.offset, room)
+                        window.block.read(window.local_rank, source.offset, room)
                     }),
                     None => wire.send(peer, reply, &[]),
                 }
@@ -71,9 +72,9 @@ impl Windows {
     }
 
     fn change(&self, (at, dtype, update): Change) -> Option<u64> {
-        let Exposed { block, seat, .. } =
+        let Exposed { block, local_rank, .. } =
             self.holding(at, dtype.size()).filter(|_| at.offset.is_multiple_of(dtype.size()))?;
-        with_type!(dtype, T in atomics => Some(block.update(*seat, at.offset, update.map(T::from_word), SeqCst).to_word()), None)
+        with_type!(dtype, T in atomics => Some(block.update(*local_rank, at.offset, update.map(T::from_word), SeqCst).to_word()), None)
     }
 
     fn holding(&self, at: Address, bytes: usize) -> Option<&Exposed> {

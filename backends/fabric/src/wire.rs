@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use symcoll_core::Error;
 
-use crate::frame::{Frame, HEADER, Header, Kind, MAX_FRAME, weight};
+use crate::frame::{Frame, HEADER, Header, Kind, MAX_FRAME, credits};
 use crate::libfabric::{Endpoint, Event};
 
 /// Buffers that are kept posted. A provider holds further messages back, or copies them aside.
@@ -114,7 +114,7 @@ impl Wire {
             postcard::to_slice(&Header { source: self.rank, sequence: link.sent, kind }, header);
         fill(payload);
         (link.sent, link.unsent, link.is_used) =
-            (link.sent.wrapping_add(1), link.unsent + weight(length), true);
+            (link.sent.wrapping_add(1), link.unsent + credits(length), true);
         link.outbox.push_back(frame.filled(length));
         self.dispatch(peer);
         self.take_events(&mut Vec::new());
@@ -180,7 +180,7 @@ impl Wire {
         for event in events.drain(..) {
             match event {
                 Event::Sent { peer, frame, is_lost } => {
-                    self.links[peer].unsent -= weight(frame.bytes().len());
+                    self.links[peer].unsent -= credits(frame.bytes().len());
                     self.broken.extend(is_lost.then_some(peer));
                     self.recycle(frame);
                 }

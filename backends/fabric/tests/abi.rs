@@ -11,7 +11,7 @@ fn complaints(claims: impl Iterator<Item = String>) -> String {
         .map(|name| format!("#include <rdma/{name}.h>\n"));
     let source: String = headers
         .into_iter()
-        .chain(claims.map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")))
+        .chain(claims.map(|call_id| format!("_Static_assert({call_id}, \"{call_id}\");\n")))
         .collect();
     let mut gcc = Command::new("gcc")
         .args(["-fsyntax-only", "-xc", "-"])

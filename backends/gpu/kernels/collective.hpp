@@ -57,7 +57,7 @@ struct Program {
 };
 
 // What a block's threads share.
-struct Desk {
+struct BlockState {
     Step steps[MAX_STEPS];
     // The bytes of each pass in the current slice, and the addresses of its places there.
     u64 bytes[MAX_STEPS];
@@ -86,7 +86,7 @@ SYMCOLL_INLINE const Program *as_memory(const Program *program) { return program
 SYMCOLL_INLINE bool has_come(u64 word, u64 call, u32 least) { return u16(word >> 48) == u16(call) && (word & PAYLOAD) >= least; }
 
 // Waits on for a word of `peer`, and returns it. If the team fails, the word will not have come.
-RARE u64 linger(const Program *program, const u64 *word, u32 peer, u64 call, u32 least) {
+RARE u64 wait_slow(const Program *program, const u64 *word, u32 peer, u64 call, u32 least) {
     u64 seen;
     auto look = [&] { return has_come(seen = atomic_ref<u64, Order::acquire>(*word).load(), call, least); };
     program->context.spin(peer, look, [] { return detail::Unmet{}; }, program->signature[0], program->number);
@@ -118,9 +118,9 @@ RARE void fail_call(const Program *program, Lane *lane) {
     program->context.fail(detail::Status::peer_failed);
 }
 
-class Player {
+class Interpreter {
     const Program &program;
-    Desk &desk;
+    BlockState &state;
     Lane &own = *(Lane *)(program.own_lanes + blockIdx.x * program.lane_bytes);
     // Each of the first threads looks after one word of one rank.
     const u32 peer = threadIdx.x / FIELDS, field = threadIdx.x % FIELDS;
@@ -144,11 +144,11 @@ class Player {
 #pragma unroll 1
         do word = atomic_ref<u64, Order::acquire>(entries[peer][field]).load();
         while (!has_come(word, of, least) && ++looks < 256);
-        if (looks == 256 && !has_come(word = linger(&program, &entries[peer][field], peer, of, least), of, least)) return false;
+        if (looks == 256 && !has_come(word = wait_slow(&program, &entries[peer][field], peer, of, least), of, least)) return false;
         word &= PAYLOAD;
         if (field >= INPUT) {
             has_offered = word != 0;
-            desk.offers[(field - INPUT) * MAX_RANKS + peer] = word;
+            state.offers[(field - INPUT) * MAX_RANKS + peer] = word;
         } else if (field == STAGE ? word == FAILED : word != expected) {
             report(&program, entries, peer, of, field == STAGE);
             return false;
@@ -170,14 +170,14 @@ class Player {
         if (threadIdx.x < MAX_PLACES) {
             const u32 base = place & 0xff;
             const u64 packet = blockIdx.x * program.lane_bytes + u32(call) % RING_DEPTH * program.packet_bytes;
-            desk.places[threadIdx.x] = (char *)((place >> 8) + (base == PACKET ? packet : shift) + (base < OWN ? desk.offers[base] : 0));
-            if (threadIdx.x < MAX_STEPS) desk.bytes[threadIdx.x] = limit > shift ? least(amount, limit - shift) : 0;
+            state.places[threadIdx.x] = (char *)((place >> 8) + (base == PACKET ? packet : shift) + (base < OWN ? state.offers[base] : 0));
+            if (threadIdx.x < MAX_STEPS) state.bytes[threadIdx.x] = limit > shift ? least(amount, limit - shift) : 0;
         }
         __syncthreads();
     }
 
   public:
-    SYMCOLL_INLINE Player(const Program &program, Desk &desk) : program(program), desk(desk) {}
+    SYMCOLL_INLINE Interpreter(const Program &program, BlockState &state) : program(program), state(state) {}
 
     // Returns false if the team has failed.
     template <class Format> SYMCOLL_INLINE bool play() {
@@ -186,7 +186,7 @@ class Player {
         const Program &lists = *as_memory(&program);
         u64 place = 0, amount = 0, limit = 0;
         if (threadIdx.x < MAX_PLACES) place = lists.places[threadIdx.x];
-        if (threadIdx.x < MAX_STEPS) limit = lists.limits[threadIdx.x], amount = (desk.steps[threadIdx.x] = lists.steps[threadIdx.x]).amount;
+        if (threadIdx.x < MAX_STEPS) limit = lists.limits[threadIdx.x], amount = (state.steps[threadIdx.x] = lists.steps[threadIdx.x]).amount;
         if (has_word) {
             if (field != STAGE) payload = *(field < INPUT ? &lists.signature[field - SIGNATURE] : &lists.offers[field - INPUT][peer]);
             outbox = &((Lane *)(lists.lanes[peer] + blockIdx.x * program.lane_bytes))->entries[0][program.context.rank][field];
@@ -199,12 +199,12 @@ class Player {
         resolve(place, amount, limit, slice * program.staged_slice);
 #pragma unroll 1
         for (u32 next = 0;;) {
-            const Step step = desk.steps[next++];
+            const Step step = state.steps[next++];
             if (step.kind >= Step::copy && step.kind <= Step::prefix) {
                 // Small passes start at different threads, so that they run side by side.
                 const u32 thread = (threadIdx.x - step.thread_and_flags) % THREADS, alignment = step.thread_and_flags >> 16;
                 const Pass pass{step.first, step.second, alignment, step.kind == Step::copy, step.kind == Step::prefix};
-                run<Format>(pass, program.reduction, desk.places + step.place, desk.bytes[next - 1], thread);
+                run<Format>(pass, program.reduction, state.places + step.place, state.bytes[next - 1], thread);
             } else if (step.kind == Step::wait) {
                 const bool is_awaited = has_peer && step.first <= peer && peer < step.second;
                 if (__syncthreads_or(is_awaited && !meet(call, step.amount, payload))) return false;
@@ -246,8 +246,8 @@ class Player {
 // With one type each, the kernels keep their state in registers.
 #define KERNEL(type, ...)                                                                                      \
     extern "C" __global__ void __launch_bounds__(THREADS, 2) collective_##type(const BY_VALUE Program program) { \
-        __shared__ Desk desk;                                                                                  \
-        Player player(program, desk);                                                                          \
+        __shared__ BlockState state;                                                                                  \
+        Interpreter player(program, state);                                                                          \
         if (!player.play<__VA_ARGS__>()) player.give_up();                                                     \
     }
 
@@ -262,6 +262,6 @@ KERNEL(u64, Native<u64>)
 KERNEL(f8e4m3, Fp8<3, 0x7f>)
 KERNEL(f8e5m2, Fp8<2, 0x7c>)
 KERNEL(f16, Half)
-KERNEL(bf16, Brain)
+KERNEL(bf16, BFloat16)
 KERNEL(f32, Native<float>)
 KERNEL(f64, Native<double>)

@@ -24,7 +24,7 @@ struct Half {
     static SYMCOLL_INLINE u16 narrow(float value) { return machine::to_half(value); }
 };
 
-struct Brain {
+struct BFloat16 {
     using Stored = u16;
     using Wide = float;
     static SYMCOLL_INLINE float widen(u16 code) { return bits<float>(u32(code) << 16); }

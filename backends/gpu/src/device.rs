@@ -2,11 +2,11 @@
 
 use symcoll_core::Result;
 use symcoll_device::loader::{Handle, handle};
-use symcoll_device::{Allocation, Device, Export, Replay, Stream, Ticket, call};
+use symcoll_device::{Allocation, Device, Export, IpcHandle, Replay, Stream, call};
 
 use crate::Gpu;
 use crate::compiler::digest;
-use crate::driver::{Driver, IpcHandle, Own, constants};
+use crate::driver::{self, Driver, Own, constants};
 use crate::resources::Owned;
 
 impl Device for Gpu {
@@ -26,8 +26,8 @@ impl Device for Gpu {
         self.memory(bytes, false).map(allocation)
     }
 
-    fn share(&'static self, bytes: usize, _: &[u64]) -> Result<(Allocation, Ticket)> {
-        let (memory, mut exported) = (self.memory(bytes, true)?, IpcHandle([0; 64]));
+    fn share(&'static self, bytes: usize, _: &[u64]) -> Result<(Allocation, IpcHandle)> {
+        let (memory, mut exported) = (self.memory(bytes, true)?, driver::IpcHandle([0; 64]));
         // SAFETY: it fills one handle.
         self.enter(|driver| unsafe {
             call!(driver, driver.common.export, &mut exported, memory.handle())
@@ -42,7 +42,7 @@ impl Device for Gpu {
                 driver,
                 driver.common.import,
                 address,
-                IpcHandle(export.ticket),
+                driver::IpcHandle(export.ticket),
                 constants::LAZY_PEER_ACCESS
             )
         };

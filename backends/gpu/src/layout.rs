@@ -4,17 +4,17 @@
 use std::sync::atomic::AtomicU64;
 
 use bytemuck::{Pod, Zeroable};
-use symcoll_core::steps::{RING_DEPTH, tile_capacity};
+use symcoll_core::executor::{QUEUE_DEPTH, chunk_capacity};
 use symcoll_device::calls::{Query, Transfer};
 use symcoll_device::{MAX_RANKS, MAX_SEGMENTS};
 
 /// Threads in a block.
 pub const THREADS: usize = 512;
 /// Bytes in a packet.
-pub const PACKET: usize = tile_capacity(MAX_RANKS);
+pub const PACKET: usize = chunk_capacity(MAX_RANKS);
 /// Bytes that a lane keeps: its counters, its ring's entries and their packets.
-pub const LANE: usize = LANE_HEAD + RING_DEPTH * PACKET;
-pub const LANE_HEAD: usize = 256 + RING_DEPTH * MAX_RANKS * 64;
+pub const LANE: usize = LANE_HEAD + QUEUE_DEPTH * PACKET;
+pub const LANE_HEAD: usize = 256 + QUEUE_DEPTH * MAX_RANKS * 64;
 pub const NONE: u64 = u64::MAX;
 
 /// A kernel's access to its team: `symcoll::Context` in the device header.
@@ -81,7 +81,7 @@ pub struct Program {
     pub lanes: [u64; MAX_RANKS],
     pub signature: [u64; 4],
     /// This rank's input and output, as each rank has them mapped. Zero means no offer.
-    pub offers: [[u64; MAX_RANKS]; 2],
+    pub descriptors: [[u64; MAX_RANKS]; 2],
     pub steps: [Step; 56],
     /// For each pass, the bytes from its start to the end of its block.
     pub limits: [u64; 56],

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use symcoll_core::steps::{Area, Combine, DONE, Place, Stage, Steps};
+use symcoll_core::executor::{Area, Combine, DONE, Executor, Place, Put, Stage};
 use symcoll_core::{Cause, Halted};
 use symcoll_device::MAX_RANKS;
 
@@ -30,7 +30,7 @@ pub struct Recorder<'a> {
 #[derive(Default)]
 struct Branch {
     slice: usize,
-    offered: Vec<Area>,
+    published: Vec<Area>,
     has_written: bool,
     reached: Stage,
     busy_threads: usize,
@@ -48,12 +48,12 @@ impl<'a> Recorder<'a> {
         self.program.staged_start = self.steps as u64;
         self.branch = Branch { slice, ..Branch::default() };
         algorithm(self);
-        if !self.branch.offered.is_empty() {
+        if !self.branch.published.is_empty() {
             // A last look at every peer shows if one gave up while its input was being read.
-            let _ = self.wait(0..self.size(), DONE);
+            let _ = self.wait_until_all(0..self.size(), DONE);
         }
         self.push(StepKind::End, 0..0, 0);
-        std::mem::take(&mut self.branch.offered)
+        std::mem::take(&mut self.branch.published)
     }
 
     /// Forgets what has been recorded.
@@ -97,7 +97,7 @@ impl<'a> Recorder<'a> {
     }
 }
 
-impl Steps for Recorder<'_> {
+impl Executor for Recorder<'_> {
     fn rank(&self) -> usize {
         self.program.context.rank as usize
     }
@@ -106,24 +106,24 @@ impl Steps for Recorder<'_> {
         self.program.context.size as usize
     }
 
-    fn offer(&mut self, areas: &[Area]) -> bool {
-        self.branch.offered = areas.into();
+    fn publish(&mut self, areas: &[Area]) -> bool {
+        self.branch.published = areas.into();
         true
     }
 
-    fn accept_offers(&mut self) -> Result<bool, Halted> {
+    fn all_published(&mut self) -> Result<bool, Halted> {
         self.push(StepKind::Accept, 0..0, 0);
         Ok(true)
     }
 
     /// Only uneven calls take notes, and they are recorded as even ones.
-    fn note(&mut self, _: impl Iterator<Item = usize>) {}
+    fn set_metadata(&mut self, _: impl Iterator<Item = usize>) {}
 
-    fn noted(&mut self, _: usize, _: usize) -> Result<usize, Halted> {
+    fn metadata(&mut self, _: usize, _: usize) -> Result<usize, Halted> {
         Err(Halted)
     }
 
-    fn combine(
+    fn reduce_copy(
         &mut self,
         how: Combine,
         sources: impl IntoIterator<Item = Place>,
@@ -161,7 +161,8 @@ impl Steps for Recorder<'_> {
         self.branch.has_written = true;
     }
 
-    fn signal(&mut self, stage: Stage) {
+    fn put_signal(&mut self, puts: impl IntoIterator<Item = Put>, _: Range<usize>, stage: Stage) {
+        self.put(puts);
         let kind = if std::mem::take(&mut self.branch.has_written) {
             StepKind::Release
         } else {
@@ -170,7 +171,7 @@ impl Steps for Recorder<'_> {
         self.push(kind, 0..0, stage as usize);
     }
 
-    fn wait(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
+    fn wait_until_all(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
         if stage > self.branch.reached && !ranks.is_empty() {
             if ranks.len() == self.size() {
                 self.branch.reached = stage;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use symcoll::{Collective, Op, Team};
-use symcoll_core::hosts::Hosts;
 use symcoll_core::reference::Order;
+use symcoll_core::topology::Topology;
 
 use super::Case;
 use super::arguments::Operation::*;
@@ -43,7 +43,7 @@ impl Geometry {
 
     pub fn new(case: Case, in_place: bool, world: &Team) -> Self {
         let (rank, size) = (world.rank(), world.size());
-        let hosts = Hosts::new(world.hosts());
+        let hosts = Topology::new(world.hosts());
         let order =
             if case.operation == Scan { Order::up_to(&hosts, rank) } else { Order::of_all(&hosts) };
         let is_split = matches!(

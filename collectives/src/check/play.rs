@@ -1,171 +1,253 @@
-//! Plays recorded steps against shadow memory, with a vector clock for each rank.
+//! Plays traces against shadow memory, with a vector clock for each rank.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
-use symcoll_core::steps::{
-    Area, Combine, Extents, POSTED, Place, RING_DEPTH, SLOTS, Stage, tile_capacity,
+use symcoll_core::executor::{
+    Area, Combine, Extents, MESSAGES_AHEAD, POSTED, Place, Put, QUEUE_DEPTH, SCRATCH, SLOTS, Stage,
+    chunk_capacity, slot_home,
 };
+use symcoll_core::reference::Order;
+use symcoll_core::topology::Topology;
+use symcoll_core::{CallKind, Op};
 
-use super::record::{Event, Script};
-use super::shadow::{Conflict, Moment, Shadow, Value};
-use super::{Cost, Flaw, Scenario};
+use super::record::{Event, Trace};
+use super::shadow_memory::{Epoch, ShadowMemory};
+use super::value::{Runs, Value, combine, finish, widen};
+use super::{Scenario, Violation};
+use crate::hierarchical::{Convert, Slice};
 
-/// For each rank, the latest of its times that is known to be in the past.
+/// What the busiest rank, or host, does in a sequence of calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    /// Copies, reductions and waits within a host.
+    pub steps: usize,
+    /// Signals within a host.
+    pub signals: usize,
+    /// The longest chain of messages between hosts, where a rank sends one at a time.
+    pub rounds: usize,
+    /// Bytes that come to a rank from its peers. With several hosts, those that one sends or receives.
+    pub bytes: usize,
+}
+
+/// Where the inboxes of a host's ranks are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Inboxes {
+    Sender,
+    /// As on the CPU, which also acts on `swap_slots`.
+    SenderWithSwaps,
+    Receiver,
+}
+
+/// By local rank, the latest of its times that is known to be in the past. A last entry counts rounds.
 type Clock = Rc<[u32]>;
 
-/// A rank's memory: its input, its output, its slots, and a packet for each entry of its ring.
-const INPUT: usize = 0;
-const OUTPUT: usize = 1;
-const STAGING: usize = 2;
-const PACKETS: usize = 3;
+/// A rank, and one of its buffers: an area, whose inbox it is, and the entry of the call queue.
+type Buffer = (usize, Area, usize, usize);
 
+/// The contents, the length and the round of a message between hosts.
+type Message = (Runs, usize, u32);
+
+type Checked<T = ()> = Result<T, Violation>;
+
+#[derive(Default)]
 struct Rank {
     next: usize,
-    /// Calls entered so far.
+    /// Collectives entered so far.
     calls: usize,
     extents: Extents,
-    in_place: bool,
+    /// The input and output of the call on the host that it is in, if it is in one.
+    local: Option<[Slice; 2]>,
+    has_swapped: bool,
     clock: Vec<u32>,
     /// Its own times up to this one precede whatever it does next.
     ordered: u32,
-    /// The `each_arrival` whose bodies are running.
-    arrivals: Option<(Range<usize>, Stage)>,
-    /// By call, in order.
+    /// The `wait_until_any` whose bodies are running, and the signal that the current body follows.
+    any: Option<(Range<usize>, Stage)>,
+    after: Option<Clock>,
+    /// By call on the host.
     signals: Vec<Vec<(Stage, Clock)>>,
     cost: Cost,
 }
 
-struct Player<'a> {
+struct Model<'a> {
+    hosts: &'a Topology,
     calls: &'a [Scenario],
+    inboxes: Inboxes,
     ranks: Vec<Rank>,
-    memory: Vec<Vec<Shadow>>,
-    /// The join of the signals that a wait pairs with. All that wait alike share it.
-    joins: HashMap<(usize, Stage, Range<usize>), Clock>,
+    memory: HashMap<Buffer, ShadowMemory>,
+    /// The join of the signals that a wait pairs with, by host, call, stage and ranks.
+    joins: HashMap<(usize, usize, Stage, Range<usize>), Clock>,
+    /// By sender and receiver.
+    channels: HashMap<(usize, usize), VecDeque<Message>>,
+    /// By host: bytes sent, and received.
+    traffic: Vec<[usize; 2]>,
 }
 
-pub fn play(calls: &[Scenario], scripts: &[Script]) -> Result<Cost, Flaw> {
-    let size = scripts.len();
-    let rank = |_| Rank {
-        next: 0,
-        calls: 0,
-        extents: Extents::default(),
-        in_place: false,
-        clock: vec![0; size],
-        ordered: 0,
-        arrivals: None,
-        signals: vec![Vec::new(); calls.len()],
-        cost: Cost::default(),
-    };
-    let memory = vec![vec![Shadow::default(); PACKETS + RING_DEPTH]; size];
-    let mut player =
-        Player { calls, ranks: (0..size).map(rank).collect(), memory, joins: HashMap::new() };
+pub fn play(
+    hosts: &Topology,
+    calls: &[Scenario],
+    traces: &[Trace],
+    inboxes: Inboxes,
+) -> Checked<Cost> {
+    let rank =
+        |me| Rank { clock: vec![0; hosts.members(hosts.host(me)).len() + 1], ..Rank::default() };
+    let (ranks, traffic) = ((0..hosts.size()).map(rank).collect(), vec![[0; 2]; hosts.count()]);
+    let (memory, joins, channels) = Default::default();
+    let mut model = Model { hosts, calls, inboxes, ranks, memory, joins, channels, traffic };
     let mut has_moved = true;
     while std::mem::take(&mut has_moved) {
-        for (me, script) in scripts.iter().enumerate() {
-            while let Some(event) = script.events.get(player.ranks[me].next)
-                && player.step(me, event, script)?
+        for (me, trace) in traces.iter().enumerate() {
+            while let Some(event) = trace.get(model.ranks[me].next)
+                && model.step(me, event)?
             {
-                player.ranks[me].next += 1;
+                model.ranks[me].next += 1;
                 has_moved = true;
             }
         }
     }
-    for (me, rank) in player.ranks.iter().enumerate() {
-        if let Some(event) = scripts[me].events.get(rank.next) {
-            return Err(Flaw::Deadlock(format!("{} is stuck at {event:?}", player.describe(me))));
+    for (me, rank) in model.ranks.iter().enumerate() {
+        if let Some(event) = traces[me].get(rank.next) {
+            return Err(Violation::Deadlock(model.describe(me, format!("is stuck at {event:?}"))));
         }
     }
-    let most =
-        |of: fn(&Cost) -> usize| player.ranks.iter().map(|rank| of(&rank.cost)).max().unwrap_or(0);
+    if let Some(&(from, to)) = model.channels.keys().next() {
+        return Err(Violation::Wrong(
+            model.describe(to, format!("ignores a message from rank {from}")),
+        ));
+    }
+    let most = |of: fn(&Rank) -> usize| model.ranks.iter().map(of).max().unwrap_or(0);
+    let traffic = model.traffic.iter().flatten().copied().max().filter(|_| hosts.count() > 1);
     Ok(Cost {
-        steps: most(|cost| cost.steps),
-        signals: most(|cost| cost.signals),
-        bytes: most(|cost| cost.bytes),
+        steps: most(|rank| rank.cost.steps),
+        signals: most(|rank| rank.cost.signals),
+        rounds: most(|rank| rank.clock[rank.clock.len() - 1] as usize),
+        bytes: traffic.unwrap_or(most(|rank| rank.cost.bytes)),
     })
 }
 
-impl Player<'_> {
+impl<'a> Model<'a> {
     /// Takes one step, unless it has to wait.
-    fn step(&mut self, me: usize, event: &Event, script: &Script) -> Result<bool, Flaw> {
-        if !matches!(event, Event::Combine { after: Some(_), .. })
-            && let Some((ranks, stage)) = self.ranks[me].arrivals.take()
-        {
-            self.wait(me, self.call(me), ranks, stage);
+    fn step(&mut self, me: usize, event: &Event) -> Checked<bool> {
+        let after = if let Event::ReduceCopy { after, .. } = *event { after } else { None };
+        if let Some((ranks, stage)) = self.ranks[me].any.take_if(|_| after.is_none()) {
+            self.wait(me, 0, ranks, stage);
         }
+        // The bodies of one `wait_until_any` are not ordered among themselves.
+        let body = after.zip(self.ranks[me].any.as_ref());
+        let after =
+            body.and_then(|(peer, (_, stage))| self.signal(me, peer.into(), 0, *stage)).cloned();
+        let (own, rank) = (self.hosts.local_rank(me), &mut self.ranks[me]);
+        rank.clock[own] += 1;
+        (rank.ordered, rank.after) =
+            (if after.is_none() { rank.clock[own] } else { rank.ordered }, after);
         match *event {
-            Event::Enter { ref extents, in_place } => self.enter(me, extents, in_place)?,
-            Event::Combine { how, ref places, sources, after, bytes } => {
-                let places = &script.places[places.start as usize..places.end as usize];
-                self.combine(me, how, places.split_at(sources.into()), after, bytes)?;
+            Event::Enter(ref extents) => {
+                (rank.calls, rank.extents) = (rank.calls + 1, Extents::clone(extents));
+                let input = vec![(0, Some(Value::input(rank.calls, me, 0)))];
+                self.clobber(me)?;
+                self.write(me, ((me, Area::Input, 0, 0), extents.input.clone()), &input)?;
             }
+            Event::Return => self.verify(me).and_then(|()| self.clobber(me))?,
+            Event::Begin(ref buffers) => {
+                rank.local = Some(**buffers);
+                rank.signals.push(Vec::new());
+            }
+            Event::End => {
+                rank.local = None;
+                if rank.signals.last().is_none_or(Vec::is_empty) {
+                    return Err(Violation::Deadlock(
+                        self.describe(me, "posts no signature".into()),
+                    ));
+                }
+            }
+            Event::ReduceCopy { how, ref places, sources, bytes, .. } => {
+                self.reduce_copy(me, how, places.split_at(sources.into()), bytes)?;
+            }
+            Event::Convert(how, ref slices) => {
+                let ([source, target], width) = (**slices, self.width(me));
+                let runs = self.load(me, source.at(me), source.bytes)?;
+                let (runs, bytes) = match how {
+                    Convert::Widen => (widen(runs, width), source.bytes * width),
+                    Convert::Finish(inputs) => (finish(&runs, width, inputs), target.bytes),
+                };
+                self.store(me, me, target.at(me), bytes, &runs)?;
+            }
+            Event::Put(ref put) => self.put(me, put)?,
             Event::Signal(stage) => {
-                let (call, rank) = (self.call(me), &mut self.ranks[me]);
-                rank.clock[me] += 1;
-                rank.signals[call].push((stage, rank.clock[..].into()));
+                let clock = rank.clock[..].into();
+                rank.signals
+                    .last_mut()
+                    .into_iter()
+                    .zip([clock])
+                    .for_each(|(signals, clock)| signals.push((stage, clock)));
                 rank.cost.signals += 1;
             }
             Event::Wait { ref ranks, stage, back } => {
-                if !self.wait(me, self.call(me) - back, ranks.clone(), stage) {
-                    return Ok(false);
-                }
+                return Ok(self.wait(me, back, ranks.clone(), stage));
             }
-            Event::EachArrival { ref ranks, stage } => {
-                if !self.have_signalled(me, self.call(me), ranks, stage) {
-                    return Ok(false);
-                }
-                self.ranks[me].arrivals = Some((ranks.clone(), stage));
+            Event::WaitAny { ref ranks, stage } => {
+                let have_signalled = self.have_signalled(me, 0, ranks, stage);
+                self.ranks[me].any = have_signalled.then(|| (ranks.clone(), stage));
+                return Ok(have_signalled);
             }
-            Event::ReadPosts(ref ranks) => {
-                let is_known = |peer| {
-                    let post = self.signal(peer, self.call(me), POSTED);
-                    post.is_some_and(|clock| clock[peer] <= self.ranks[me].clock[peer])
+            Event::ReadPosts => {
+                let is_seen = |peer| {
+                    self.signal(me, peer, 0, POSTED)
+                        .is_some_and(|post| post[peer] <= self.ranks[me].clock[peer])
                 };
-                if let Some(peer) = ranks.clone().find(|&peer| !is_known(peer)) {
-                    return Err(Flaw::Race(format!(
-                        "{} reads the post of rank {peer} too soon",
-                        self.describe(me)
-                    )));
+                if !(0..self.node_peers(me).len()).all(is_seen) {
+                    return Err(Violation::Race(self.describe(me, "reads a post too soon".into())));
                 }
             }
-            Event::Return => self.leave(me)?,
+            Event::SwapSlots => rank.has_swapped ^= self.inboxes == Inboxes::SenderWithSwaps,
+            Event::Send(to, ref puts) => return self.send(me, to, puts),
+            Event::Receive(from) => return self.receive(me, from),
         }
         Ok(true)
     }
 
-    fn call(&self, rank: usize) -> usize {
-        self.ranks[rank].calls - 1
+    fn scenario(&self, me: usize) -> &'a Scenario {
+        &self.calls[self.ranks[me].calls - 1]
     }
 
-    fn describe(&self, rank: usize) -> String {
-        format!("rank {rank}, in call {} ({:?}),", self.call(rank), self.calls[self.call(rank)])
+    fn width(&self, me: usize) -> usize {
+        Op::Sum.accumulator(self.scenario(me).dtype).1
     }
 
-    /// The clock of the first signal that takes `rank` to `stage` or beyond.
-    fn signal(&self, rank: usize, call: usize, stage: Stage) -> Option<&Clock> {
-        self.ranks[rank].signals[call]
-            .iter()
-            .find(|signal| signal.0 >= stage)
-            .map(|signal| &signal.1)
+    fn node_peers(&self, me: usize) -> &'a [usize] {
+        self.hosts.members(self.hosts.host(me))
     }
 
-    fn have_signalled(&self, me: usize, call: usize, ranks: &Range<usize>, stage: Stage) -> bool {
-        ranks.clone().rev().all(|peer| peer == me || self.signal(peer, call, stage).is_some())
+    fn describe(&self, me: usize, what: String) -> String {
+        format!("rank {me}, in call {} ({:?}), {what}", self.ranks[me].calls, self.scenario(me))
     }
 
-    fn wait(&mut self, me: usize, call: usize, ranks: Range<usize>, stage: Stage) -> bool {
-        if !self.have_signalled(me, call, &ranks, stage) {
+    /// The first signal that takes `peer` to `stage` or beyond, in the call `back` before that of `me`.
+    fn signal(&self, me: usize, peer: usize, back: usize, stage: Stage) -> Option<&Clock> {
+        let call = self.ranks[me].signals.len() - 1 - back;
+        let signals = self.ranks[self.node_peers(me)[peer]].signals.get(call)?;
+        signals.iter().find(|signal| signal.0 >= stage).map(|signal| &signal.1)
+    }
+
+    fn have_signalled(&self, me: usize, back: usize, ranks: &Range<usize>, stage: Stage) -> bool {
+        let own = self.hosts.local_rank(me);
+        ranks.clone().rev().all(|peer| peer == own || self.signal(me, peer, back, stage).is_some())
+    }
+
+    fn wait(&mut self, me: usize, back: usize, ranks: Range<usize>, stage: Stage) -> bool {
+        if !self.have_signalled(me, back, &ranks, stage) {
             return false;
         }
-        // A rank's own signal tells it nothing new, so a join that has it serves the rank as well.
-        let is_shared = !ranks.contains(&me) || self.signal(me, call, stage).is_some();
-        let key = (call, stage, ranks.clone());
+        // Ranks that wait alike share one join. A rank's own signal in it tells that rank nothing new.
+        let own = self.hosts.local_rank(me);
+        let is_shared = !ranks.contains(&own) || self.signal(me, own, back, stage).is_some();
+        let key = (self.hosts.host(me), self.ranks[me].signals.len() - back, stage, ranks.clone());
         let joined = self.joins.get(&key).filter(|_| is_shared).cloned().unwrap_or_else(|| {
-            let mut joined = vec![0; self.ranks.len()];
-            ranks
-                .filter_map(|peer| self.signal(peer, call, stage))
-                .for_each(|clock| join(&mut joined, clock));
+            let mut joined = vec![0; self.ranks[me].clock.len()];
+            let signals = ranks.filter_map(|peer| self.signal(me, peer, back, stage));
+            signals.for_each(|clock| join(&mut joined, clock));
             joined.into()
         });
         join(&mut self.ranks[me].clock, &joined);
@@ -174,88 +256,63 @@ impl Player<'_> {
         true
     }
 
-    fn enter(&mut self, me: usize, extents: &Extents, in_place: bool) -> Result<(), Flaw> {
-        let rank = &mut self.ranks[me];
-        (rank.calls, rank.extents, rank.in_place) = (rank.calls + 1, extents.clone(), in_place);
-        // The caller owns both buffers between calls, and may have written anything to them.
-        let access = self.access(me, None);
-        for buffer in [INPUT, OUTPUT] {
-            access.write(self, (me, buffer, 0..usize::MAX / 2), None)?;
-        }
-        let own =
-            Value { call: self.call(me) as u16, first: me as u16, last: me as u16, offset: 0 };
-        access.write(self, (me, INPUT, extents.input.clone()), Some(own))
+    /// Between calls the caller may write anything to its buffers, so no peer may be using them.
+    fn clobber(&mut self, me: usize) -> Checked {
+        let mut areas = [Area::Input, Area::Output].into_iter();
+        areas.try_for_each(|area| {
+            self.write(me, ((me, area, 0, 0), 0..usize::MAX / 2), &vec![(0, None)])
+        })
     }
 
-    fn leave(&mut self, me: usize) -> Result<(), Flaw> {
-        let (call, access) = (self.call(me), self.access(me, None));
-        if self.signal(me, call, POSTED).is_none() {
-            return Err(Flaw::Deadlock(format!("{} posts no signature", self.describe(me))));
-        }
-        let mut values = Vec::new();
-        for expected in self.calls[call].expected(me, self.ranks.len()) {
-            let place =
-                self.locate(me, Area::Output.at(me, expected.output.start), expected.output.len())?;
-            access.read(self, place, &mut values)?;
-            let (first, last) = (expected.ranks.start as u16, expected.ranks.end as u16 - 1);
-            let right = Value { call: call as u16, first, last, offset: expected.offset };
-            if !expected.output.is_empty() && values != [(0, Some(right))] {
-                let output = expected.output;
-                return Err(Flaw::Wrong(format!(
-                    "{} has {values:?} at {output:?}, not {right:?}",
-                    self.describe(me)
-                )));
+    fn verify(&mut self, me: usize) -> Checked {
+        let (scenario, call, width) = (self.scenario(me), self.ranks[me].calls, self.width(me));
+        for expected in scenario.expected(me, self.hosts.size()) {
+            let input = |rank| vec![(0, Some(Value::input(call, rank, expected.offset)))];
+            let reduced = |order: Order| {
+                let total = order.fold(&|rank| widen(input(rank), width), &|a, b| combine(&a, &b));
+                finish(&total, width, expected.ranks.len())
+            };
+            let right = match scenario.kind {
+                CallKind::Scan => reduced(Order::up_to(self.hosts, me)),
+                kind if kind.reduces() => reduced(Order::of_all(self.hosts)),
+                _ => input(expected.ranks.start),
+            };
+            let output = expected.output;
+            if !output.is_empty()
+                && self.load(me, Area::Output.at(me, output.start), output.len())? != right
+            {
+                return Err(Violation::Wrong(
+                    self.describe(me, format!("has wrong values at {output:?}")),
+                ));
             }
         }
-        // The caller is free to overwrite its buffers, so no peer may still be using them.
-        [INPUT, OUTPUT]
-            .into_iter()
-            .try_for_each(|buffer| access.write(self, (me, buffer, 0..usize::MAX / 2), None))
+        Ok(())
     }
 
-    fn combine(
+    fn reduce_copy(
         &mut self,
         me: usize,
         how: Combine,
         (sources, targets): (&[Place], &[Place]),
-        after: Option<u16>,
         bytes: usize,
-    ) -> Result<(), Flaw> {
-        let access = self.access(me, after);
-        let first = self.locate(me, sources[0], bytes)?;
-        let (mut total, mut next) = (Vec::new(), Vec::new());
+    ) -> Checked {
+        // With several hosts, reductions work on accumulators, and conversions are steps of their own.
+        let is_whole = self.hosts.count() == 1 && how != Combine::Copy;
+        let (width, mut total) = (if is_whole { self.width(me) } else { 1 }, Runs::new());
+        let first = self.locate(me, me, sources[0], bytes)?;
         for (index, &source) in sources.iter().enumerate() {
-            access.read(
-                self,
-                self.locate(me, source, bytes)?,
-                if index == 0 { &mut total } else { &mut next },
-            )?;
-            self.ranks[me].cost.bytes += if source.rank == me { 0 } else { bytes };
-            if index > 0 {
-                extend(&mut total, &next);
-            }
+            let input = widen(self.load(me, source, bytes)?, width);
+            total = if index == 0 { input } else { combine(&total, &input) };
             let due = match how {
                 Combine::Prefix => &targets[index..=index],
                 _ if index + 1 == sources.len() => targets,
-                _ => &[],
+                _ => continue,
             };
+            let result = if is_whole { finish(&total, width, index + 1) } else { total.clone() };
             for &target in due {
-                let (rank, buffer, range) = self.locate(me, target, bytes)?;
-                if target.area == Area::Input {
-                    return Err(Flaw::Wrong(format!("{} writes an input", self.describe(me))));
-                }
-                // A backend skips a copy onto itself.
-                if how == Combine::Copy && (rank, buffer, &range) == (first.0, first.1, &first.2) {
-                    continue;
-                }
-                self.ranks[rank].cost.bytes += if rank == me { 0 } else { bytes };
-                let ends = total.iter().skip(1).map(|run| run.0).chain([bytes]);
-                for (&(start, value), end) in total.iter().zip(ends) {
-                    access.write(
-                        self,
-                        (rank, buffer, range.start + start..range.start + end),
-                        value,
-                    )?;
+                // An executor skips a copy onto itself.
+                if how != Combine::Copy || self.locate(me, me, target, bytes)? != first {
+                    self.store(me, me, target, bytes, &result)?;
                 }
             }
         }
@@ -263,121 +320,166 @@ impl Player<'_> {
         Ok(())
     }
 
-    fn locate(&self, me: usize, place: Place, bytes: usize) -> Result<Location, Flaw> {
-        let (owner, tile) = (&self.ranks[place.rank], tile_capacity(self.ranks.len()));
-        let (buffer, extent) = match place.area {
-            Area::Input => (INPUT, owner.extents.input.clone()),
-            Area::Output => {
-                (if owner.in_place { INPUT } else { OUTPUT }, owner.extents.output.clone())
-            }
-            Area::Slots => (STAGING, 0..SLOTS * tile),
-            Area::Packet => (PACKETS + self.call(me) % RING_DEPTH, 0..tile),
+    fn put(&mut self, me: usize, &Put { source, target, bytes, ref ranks }: &Put) -> Checked {
+        if self.inboxes != Inboxes::Receiver {
+            let mut copy = || self.reduce_copy(me, Combine::Copy, (&[source], &[target]), bytes);
+            return if source == target { Ok(()) } else { copy() };
+        }
+        let runs = self.load(me, source, bytes)?;
+        let mut receivers = self.node_peers(me)[ranks.clone()].iter().filter(|&&rank| rank != me);
+        receivers.try_for_each(|&receiver| self.store(me, receiver, target, bytes, &runs))
+    }
+
+    fn send(&mut self, me: usize, to: usize, puts: &[Put]) -> Checked<bool> {
+        if self.channels.get(&(me, to)).is_some_and(|queue| queue.len() == MESSAGES_AHEAD) {
+            return Ok(false);
+        }
+        let (bytes, hosts) =
+            (puts.iter().map(|put| put.bytes).sum(), [me, to].map(|rank| self.hosts.host(rank)));
+        if bytes > self.scenario(me).sizes.message || hosts[0] == hosts[1] {
+            return Err(Violation::Wrong(
+                self.describe(me, format!("sends {bytes} bytes to rank {to}")),
+            ));
+        }
+        let mut runs = Runs::new();
+        for put in puts {
+            let read = self.load(me, put.source, put.bytes)?;
+            runs.extend(read.into_iter().map(|(at, value)| (put.target.offset + at, value)));
+        }
+        self.traffic[hosts[0]][0] += bytes;
+        self.traffic[hosts[1]][1] += bytes;
+        let round = self.round(me);
+        *round += 1;
+        let message = (runs, bytes, *round);
+        self.channels.entry((me, to)).or_default().push_back(message);
+        Ok(true)
+    }
+
+    fn receive(&mut self, me: usize, from: usize) -> Checked<bool> {
+        let Some(mut queue) = self.channels.remove(&(from, me)) else { return Ok(false) };
+        let (runs, bytes, round) = queue.pop_front().unwrap_or_default();
+        self.channels.extend((!queue.is_empty()).then_some(((from, me), queue)));
+        *self.round(me) = round.max(*self.round(me));
+        self.memory.remove(&(me, Area::Message, 0, 0));
+        self.write(me, ((me, Area::Message, 0, 0), 0..bytes), &runs).map(|()| true)
+    }
+
+    fn round(&mut self, me: usize) -> &mut u32 {
+        let last = self.ranks[me].clock.len() - 1;
+        &mut self.ranks[me].clock[last]
+    }
+
+    /// The bytes at `place` in a step of `me`. If it is in an inbox, that is the one of `receiver`.
+    fn locate(
+        &self,
+        me: usize,
+        receiver: usize,
+        place: Place,
+        bytes: usize,
+    ) -> Checked<(Buffer, Range<usize>)> {
+        let (rank, peers) = (&self.ranks[me], self.node_peers(me));
+        let within = |extent: Range<usize>, offset: usize| {
+            let overrun = || Violation::Wrong(self.describe(me, format!("overruns {place:?}")));
+            let start = extent.start + offset;
+            (start + bytes <= extent.end).then_some(start..start + bytes).ok_or_else(overrun)
         };
-        if buffer < STAGING && owner.calls != self.ranks[me].calls {
-            return Err(Flaw::Race(format!(
-                "{} uses {place:?} outside its owner's call",
-                self.describe(me)
-            )));
+        if let Area::Eager | Area::Slots = place.area {
+            let (chunks, entry, home) = match place.area {
+                Area::Eager => (1, rank.signals.len() % QUEUE_DEPTH, place.rank),
+                _ => (SLOTS, 0, slot_home(place.rank, peers.len(), rank.has_swapped)),
+            };
+            let owner = if self.inboxes == Inboxes::Receiver { receiver } else { peers[home] };
+            let range = within(0..chunks * chunk_capacity(peers.len()), place.offset)?;
+            return Ok(((owner, place.area, home, entry), range));
         }
-        if place.offset + bytes > extent.len() {
-            return Err(Flaw::Wrong(format!(
-                "{} overruns {place:?} by {bytes} bytes",
-                self.describe(me)
-            )));
-        }
-        Ok((place.rank, buffer, extent.start + place.offset..extent.start + place.offset + bytes))
+        let owner = if rank.local.is_some() { peers[place.rank] } else { me };
+        let (area, offset) = match (rank.local, self.ranks[owner].local) {
+            (None, _) => (place.area, place.offset),
+            (_, Some(buffers)) if self.ranks[owner].signals.len() == rank.signals.len() => {
+                let Slice { area, start, bytes } = buffers[place.area as usize];
+                (area, within(start..start + bytes, place.offset)?.start)
+            }
+            _ => {
+                return Err(Violation::Race(
+                    self.describe(me, format!("uses {place:?} outside its owner's call")),
+                ));
+            }
+        };
+        let Extents { input, output } = self.ranks[owner].extents.clone();
+        let (area, extent) = match area {
+            Area::Input => (area, input),
+            Area::Output => (if self.scenario(me).in_place { Area::Input } else { area }, output),
+            _ => (area, 0..SCRATCH),
+        };
+        Ok(((owner, area, 0, 0), within(extent, offset)?))
     }
 
-    /// Starts a new moment of `me`. Bodies of one `each_arrival` are not ordered among themselves.
-    fn access(&mut self, me: usize, after: Option<u16>) -> Access {
-        let arrival = after.zip(self.ranks[me].arrivals.as_ref());
-        let peer = arrival
-            .and_then(|(peer, (_, stage))| self.signal(peer.into(), self.call(me), *stage))
-            .cloned();
-        let rank = &mut self.ranks[me];
-        rank.clock[me] += 1;
-        if peer.is_none() {
-            rank.ordered = rank.clock[me];
+    fn load(&mut self, me: usize, place: Place, bytes: usize) -> Checked<Runs> {
+        let (buffer, range) = self.locate(me, me, place, bytes)?;
+        let is_foreign = self.ranks[me].local.is_some() && place.rank != self.hosts.local_rank(me);
+        self.ranks[me].cost.bytes += if is_foreign { bytes } else { 0 };
+        self.access(me, (buffer, range.clone()), |memory, now, precedes| {
+            memory.read(range, now, precedes)
+        })
+    }
+
+    fn store(
+        &mut self,
+        me: usize,
+        receiver: usize,
+        place: Place,
+        bytes: usize,
+        runs: &Runs,
+    ) -> Checked {
+        let location = self.locate(me, receiver, place, bytes)?;
+        if place.area == Area::Input {
+            return Err(Violation::Wrong(self.describe(me, "writes an input".into())));
         }
-        Access { now: Moment { rank: me as u32, time: rank.clock[me] }, peer }
-    }
-}
-
-/// A rank, one of its shadows, and bytes in that.
-type Location = (usize, usize, Range<usize>);
-
-/// The reads and writes of one step.
-struct Access {
-    now: Moment,
-    /// The signal that an `each_arrival` body follows.
-    peer: Option<Clock>,
-}
-
-impl Access {
-    fn follows(&self, rank: &Rank, earlier: Moment) -> bool {
-        let other = earlier.rank as usize;
-        if earlier.rank == self.now.rank {
-            return earlier.time <= rank.ordered || earlier == self.now;
+        if self.ranks[me].local.is_some() && place.rank != self.hosts.local_rank(me) {
+            let owner = self.node_peers(me)[place.rank];
+            self.ranks[owner].cost.bytes += bytes;
         }
-        earlier.time <= rank.clock[other]
-            || self.peer.as_ref().is_some_and(|peer| earlier.time <= peer[other])
+        self.write(me, location, runs)
     }
 
-    fn read(
-        &self,
-        player: &mut Player,
-        at: Location,
-        values: &mut Vec<(usize, Option<Value>)>,
-    ) -> Result<(), Flaw> {
-        let rank = &player.ranks[self.now.rank as usize];
-        let outcome = player.memory[at.0][at.1].read(
-            at.2.clone(),
-            self.now,
-            |earlier| self.follows(rank, earlier),
-            values,
-        );
-        outcome.map_err(|conflict| self.race(player, "reads", at, conflict))
+    fn write(
+        &mut self,
+        me: usize,
+        (buffer, range): (Buffer, Range<usize>),
+        runs: &Runs,
+    ) -> Checked {
+        self.access(me, (buffer, range.clone()), |memory, now, precedes| {
+            memory.write(range, runs, now, precedes)
+        })
     }
 
-    fn write(&self, player: &mut Player, at: Location, value: Option<Value>) -> Result<(), Flaw> {
-        if at.2.is_empty() {
-            return Ok(());
+    fn access<R: Default>(
+        &mut self,
+        me: usize,
+        (buffer, range): (Buffer, Range<usize>),
+        access: impl FnOnce(&mut ShadowMemory, Epoch, &dyn Fn(Epoch) -> bool) -> Result<R, Epoch>,
+    ) -> Checked<R> {
+        if range.is_empty() {
+            return Ok(R::default());
         }
-        let rank = &player.ranks[self.now.rank as usize];
-        let outcome = player.memory[at.0][at.1]
-            .write(at.2.clone(), value, self.now, |earlier| self.follows(rank, earlier));
-        outcome.map_err(|conflict| self.race(player, "writes", at, conflict))
-    }
-
-    fn race(
-        &self,
-        player: &Player,
-        verb: &str,
-        (owner, buffer, bytes): Location,
-        other: Conflict,
-    ) -> Flaw {
-        let (who, other) = (player.describe(self.now.rank as usize), other.0.rank);
-        let name = ["input", "output", "slots", "packet"][buffer.min(PACKETS)];
-        Flaw::Race(format!(
-            "{who} {verb} {bytes:?} of rank {owner}'s {name}, unordered with rank {other}"
-        ))
+        let (rank, own) = (&self.ranks[me], self.hosts.local_rank(me));
+        let now = Epoch { rank: own as u32, time: rank.clock[own] };
+        let precedes = |earlier: Epoch| match earlier.rank as usize {
+            other if other == own => earlier.time <= rank.ordered || earlier == now,
+            other => {
+                earlier.time
+                    <= rank.clock[other].max(rank.after.as_ref().map_or(0, |peer| peer[other]))
+            }
+        };
+        access(self.memory.entry(buffer).or_default(), now, &precedes).map_err(|earlier| {
+            let (other, (owner, area, ..)) = (self.node_peers(me)[earlier.rank as usize], buffer);
+            let what =
+                format!("uses {range:?} of rank {owner}'s {area:?}, unordered with rank {other}");
+            Violation::Race(self.describe(me, what))
+        })
     }
 }
 
 fn join(clock: &mut [u32], other: &[u32]) {
     clock.iter_mut().zip(other).for_each(|(own, &other)| *own = other.max(*own));
-}
-
-/// Adds one more input to a reduction. Anything but the next rank's same bytes gives garbage.
-fn extend(total: &mut Vec<(usize, Option<Value>)>, input: &[(usize, Option<Value>)]) {
-    let sum = match (&total[..], input) {
-        (&[(0, Some(sum))], &[(0, Some(next))])
-            if next == Value { first: sum.last + 1, last: sum.last + 1, ..sum } =>
-        {
-            Some(Value { last: next.last, ..sum })
-        }
-        _ => None,
-    };
-    total.clear();
-    total.push((0, sum));
 }

@@ -1,29 +1,38 @@
-//! The backend that writes steps down instead of taking them.
+//! The executor that records an algorithm's calls instead of making them.
 
 use std::ops::Range;
 
-use symcoll_core::steps::{Area, Combine, Extents, POSTED, Place, RUN_AHEAD, Stage, Steps};
+use symcoll_core::executor::{
+    Area, Combine, Executor, Extents, POSTED, Place, Put, RUN_AHEAD, Stage,
+};
+use symcoll_core::topology::Topology;
 use symcoll_core::{Cause, Halted};
 
-use super::{Flaw, Scenario};
+use super::{Scenario, Violation};
+use crate::Call;
+use crate::hierarchical::{self, Convert, Hierarchy, Slice};
 
-/// One step of one rank.
+/// One step of one rank. Between `Begin` and `End`, ranks are local ranks.
 #[derive(Clone, Debug)]
 pub enum Event {
     /// The caller fills its input, and makes its next call.
-    Enter {
-        extents: Extents,
-        in_place: bool,
-    },
-    /// A pass over `bytes`, whose sources and then targets are `places` in the rank's list.
-    /// In the body of an `each_arrival`, it is ordered only `after` that peer's signal.
-    Combine {
+    Enter(Box<Extents>),
+    /// The call returns, and the caller reads its output.
+    Return,
+    /// A call among the ranks of one host starts, with this input and output.
+    Begin(Box<[Slice; 2]>),
+    End,
+    /// The places are the sources and then the targets. In the body of a `wait_until_any`, it is
+    /// ordered only `after` that peer's signal.
+    ReduceCopy {
         how: Combine,
-        places: Range<u32>,
+        places: Box<[Place]>,
         sources: u16,
         after: Option<u16>,
         bytes: usize,
     },
+    Convert(Convert, Box<[Slice; 2]>),
+    Put(Box<Put>),
     Signal(Stage),
     /// A wait for a stage of the call that is `back` before this one.
     Wait {
@@ -31,211 +40,258 @@ pub enum Event {
         stage: Stage,
         back: usize,
     },
-    /// A wait whose bodies, the passes that follow with an `after`, run as the ranks arrive.
-    EachArrival {
+    /// A wait whose bodies are the steps that follow with an `after`.
+    WaitAny {
         ranks: Range<usize>,
         stage: Stage,
     },
-    /// The call reads what peers posted with their signatures.
-    ReadPosts(Range<usize>),
-    /// The call returns, and the caller reads its output.
-    Return,
+    /// The call reads the descriptors or the metadata that came with the peers' signatures.
+    ReadPosts,
+    SwapSlots,
+    /// A put_signal to a rank on another host, and the wait for one.
+    Send(usize, Box<[Put]>),
+    Receive(usize),
 }
 
 /// All the steps of one rank.
-#[derive(Clone, Default)]
-pub struct Script {
-    pub events: Vec<Event>,
-    pub places: Vec<Place>,
-}
+pub type Trace = Vec<Event>;
 
 /// What a rank posts along with its signature.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Post {
-    offered: Option<Vec<Area>>,
-    notes: Vec<usize>,
+    published: Option<Vec<Area>>,
+    metadata: Vec<usize>,
+}
+
+/// The traces of the ranks on `hosts`, as they make `calls`.
+pub fn record(hosts: &Topology, calls: &[Scenario]) -> Result<Vec<Trace>, Violation> {
+    let mut traces = vec![Trace::new(); hosts.size()];
+    for scenario in calls {
+        for host in 0..hosts.count() {
+            let pass =
+                |rank, trace: &mut Trace, known| record_call(hosts, scenario, rank, trace, known);
+            let posts = hosts.members(host).iter().map(|&rank| pass(rank, &mut Trace::new(), None));
+            let posts = posts.collect::<Result<Vec<_>, _>>()?;
+            hosts
+                .members(host)
+                .iter()
+                .try_for_each(|&rank| pass(rank, &mut traces[rank], Some(&posts)).map(drop))?;
+        }
+    }
+    Ok(traces)
+}
+
+/// Returns the rank's post in each of its calls on its host.
+fn record_call(
+    hosts: &Topology,
+    scenario: &Scenario,
+    rank: usize,
+    trace: &mut Trace,
+    known: Option<&[Vec<Post>]>,
+) -> Result<Vec<Post>, Violation> {
+    scenario.with_call(rank, hosts.size(), |call| {
+        let begun =
+            trace.iter().filter(|event| matches!(event, Event::Begin(_))).take(RUN_AHEAD).count();
+        trace.push(Event::Enter(call.extents.clone().into()));
+        let (posts, local, after, problem) = Default::default();
+        let mut recorder =
+            Recorder { hosts, scenario, rank, trace, known, begun, posts, local, after, problem };
+        let [input, output] =
+            [(Area::Input, &call.extents.input), (Area::Output, &call.extents.output)]
+                .map(|(area, extent)| Slice::new(area, 0..extent.len()));
+        let _ = match hosts.count() {
+            1 => recorder.on_host(call, input, output),
+            _ => hierarchical::run(&mut recorder, hosts, call, scenario.sizes),
+        };
+        recorder.trace.push(Event::Return);
+        let wrong =
+            |problem: String| Violation::Wrong(format!("rank {rank} in {scenario:?}: {problem}"));
+        recorder.problem.map(wrong).map_or(Ok(recorder.posts), Err)
+    })?
 }
 
 struct Recorder<'a> {
+    hosts: &'a Topology,
+    scenario: &'a Scenario,
     rank: usize,
-    size: usize,
-    is_symmetric: bool,
-    extents: &'a Extents,
-    script: &'a mut Script,
-    post: Post,
-    /// Every rank's post, which a first pass finds out. That pass ends at its first signal.
-    posts: Option<&'a [Post]>,
-    /// Every peer has been seen at this stage.
-    reached: Stage,
-    has_read_posts: bool,
+    trace: &'a mut Trace,
+    /// By local rank, the posts that a first pass found. That pass ends each flat algorithm at its first wait.
+    known: Option<&'a [Vec<Post>]>,
+    /// Calls on the host before this collective, up to [`RUN_AHEAD`].
+    begun: usize,
+    posts: Vec<Post>,
+    local: Option<LocalCall>,
     after: Option<u16>,
     problem: Option<String>,
 }
 
-impl Script {
-    /// The scripts of `size` ranks that make `calls`.
-    pub fn record(size: usize, calls: &[Scenario]) -> Result<Vec<Self>, Flaw> {
-        let mut scripts = vec![Self::default(); size];
-        for (index, scenario) in calls.iter().enumerate() {
-            let first_pass = |rank| Self::default().add(scenario, rank, size, None);
-            let posts = (0..size).map(first_pass).collect::<Result<Vec<_>, _>>()?;
-            for (rank, script) in scripts.iter_mut().enumerate() {
-                // A backend keeps this rule for all algorithms, and the packets rely on it.
-                let room = Event::Wait { ranks: 0..size, stage: POSTED, back: RUN_AHEAD - 1 };
-                script.events.extend((index >= RUN_AHEAD).then_some(room));
-                script.add(scenario, rank, size, Some(&posts))?;
-            }
-        }
-        Ok(scripts)
+/// The state of a call among the ranks of one host.
+struct LocalCall {
+    buffers: [Slice; 2],
+    post: Post,
+    /// Every peer has been seen at this stage.
+    reached: Stage,
+    has_read_posts: bool,
+}
+
+impl<'a> Recorder<'a> {
+    fn post_of(&self, rank: usize) -> Result<&'a Post, Halted> {
+        self.known.map(|known| &known[rank][self.posts.len()]).ok_or(Halted)
     }
 
-    fn add(
-        &mut self,
-        scenario: &Scenario,
-        rank: usize,
-        size: usize,
-        posts: Option<&[Post]>,
-    ) -> Result<Post, Flaw> {
-        scenario.with_call(rank, size, |call| {
-            self.events
-                .push(Event::Enter { extents: call.extents.clone(), in_place: call.in_place });
-            let mut recorder = Recorder {
-                rank,
-                size,
-                is_symmetric: scenario.is_symmetric(rank),
-                extents: &call.extents,
-                script: self,
-                post: Post::default(),
-                posts,
-                reached: 0,
-                has_read_posts: false,
-                after: None,
-                problem: None,
-            };
-            let _ = crate::run(&mut recorder, call, scenario.table(size).plan(call));
-            recorder.script.events.push(Event::Return);
-            match recorder.problem {
-                Some(problem) => {
-                    Err(Flaw::Wrong(format!("rank {rank} in {scenario:?}: {problem}")))
-                }
-                None => Ok(recorder.post),
-            }
-        })?
+    fn read_posts(&mut self) {
+        let is_first = self
+            .local
+            .as_mut()
+            .is_some_and(|call| !std::mem::replace(&mut call.has_read_posts, true));
+        self.trace.extend(is_first.then_some(Event::ReadPosts));
+    }
+
+    /// Notes a wait on the host, and returns whether it can block at all.
+    fn may_block(&mut self, ranks: &Range<usize>, stage: Stage) -> Result<bool, Halted> {
+        let (me, size) = (self.rank(), self.size());
+        let call = self.known.and(self.local.as_mut()).ok_or(Halted)?;
+        let may_block = stage > call.reached && ranks.clone().any(|rank| rank != me);
+        if may_block && ranks.len() == size {
+            call.reached = stage;
+        }
+        Ok(may_block)
     }
 }
 
-impl Recorder<'_> {
-    fn posts(&mut self) -> Result<&[Post], Halted> {
-        if !std::mem::replace(&mut self.has_read_posts, true) {
-            self.script.events.push(Event::ReadPosts(0..self.size));
-        }
-        self.posts.ok_or(Halted)
+impl Hierarchy for Recorder<'_> {
+    fn on_host(&mut self, call: &Call, input: Slice, output: Slice) -> Result<(), Halted> {
+        let buffers = [input, output];
+        self.local =
+            Some(LocalCall { buffers, post: Post::default(), reached: 0, has_read_posts: false });
+        // Every executor keeps this rule, and the eager buffers rely on it.
+        let room = Event::Wait { ranks: 0..self.size(), stage: POSTED, back: RUN_AHEAD - 1 };
+        self.trace.extend((self.begun + self.posts.len() >= RUN_AHEAD).then_some(room));
+        self.trace.push(Event::Begin(buffers.into()));
+        let plan = self.scenario.table(self.size()).plan(call);
+        let _ = crate::run(self, call, plan);
+        self.trace.push(Event::End);
+        self.posts.extend(self.local.take().map(|call| call.post));
+        Ok(())
     }
 
-    /// Notes a wait, and says whether it can hold this rank up at all.
-    fn awaits(&mut self, ranks: &Range<usize>, stage: Stage) -> Result<bool, Halted> {
-        self.posts.ok_or(Halted)?;
-        let is_news = stage > self.reached && ranks.clone().any(|rank| rank != self.rank);
-        if is_news && ranks.len() == self.size {
-            self.reached = stage;
-        }
-        Ok(is_news)
-    }
-
-    fn admit(&mut self, place: Place) {
-        let is_buffer = matches!(place.area, Area::Input | Area::Output);
-        let is_offered = |posts: &[Post]| {
-            posts[place.rank].offered.as_ref().is_some_and(|areas| areas.contains(&place.area))
-        };
-        if is_buffer && place.rank != self.rank && !self.posts.is_none_or(is_offered) {
-            self.problem = Some(format!("{place:?} was not offered"));
-        }
-        self.script.places.push(place);
+    fn convert(&mut self, how: Convert, source: Slice, target: Slice) {
+        self.trace.push(Event::Convert(how, [source, target].into()));
     }
 }
 
-impl Steps for Recorder<'_> {
+impl Executor for Recorder<'_> {
     fn rank(&self) -> usize {
-        self.rank
+        if self.local.is_some() { self.hosts.local_rank(self.rank) } else { self.rank }
     }
 
     fn size(&self) -> usize {
-        self.size
+        let here = self.hosts.members(self.hosts.host(self.rank));
+        if self.local.is_some() { here.len() } else { self.hosts.size() }
     }
 
-    fn offer(&mut self, areas: &[Area]) -> bool {
-        let is_empty = |area: &Area| match area {
-            Area::Input => self.extents.input.is_empty(),
-            _ => self.extents.output.is_empty(),
-        };
-        self.post.offered =
-            (self.is_symmetric || areas.iter().all(is_empty)).then(|| areas.to_vec());
-        self.post.offered.is_some()
-    }
-
-    fn accept_offers(&mut self) -> Result<bool, Halted> {
-        Ok(self.posts()?.iter().all(|post| post.offered.is_some()))
-    }
-
-    fn note(&mut self, numbers: impl Iterator<Item = usize>) {
-        self.post.notes = numbers.collect();
-    }
-
-    fn noted(&mut self, rank: usize, index: usize) -> Result<usize, Halted> {
-        Ok(self.posts()?[rank].notes[index])
-    }
-
-    fn combine(
+    fn reduce_copy(
         &mut self,
         how: Combine,
         sources: impl IntoIterator<Item = Place>,
         targets: impl IntoIterator<Item = Place>,
         bytes: usize,
     ) {
-        if bytes > 0 && self.posts.is_some() {
-            let start = self.script.places.len();
-            sources.into_iter().for_each(|place| self.admit(place));
-            let sources = (self.script.places.len() - start) as u16;
-            targets.into_iter().for_each(|place| self.admit(place));
-            let places = start as u32..self.script.places.len() as u32;
-            self.script.events.push(Event::Combine {
-                how,
-                places,
-                sources,
-                after: self.after,
-                bytes,
-            });
+        if bytes == 0 || self.known.is_none() {
+            return;
         }
+        let mut places = Vec::from_iter(sources);
+        let sources = places.len() as u16;
+        places.extend(targets);
+        for place in places.iter().filter(|place| matches!(place.area, Area::Input | Area::Output))
+        {
+            let is_published =
+                |post: &Post| post.published.iter().flatten().any(|&area| area == place.area);
+            if place.rank != self.rank() && !self.post_of(place.rank).is_ok_and(is_published) {
+                self.problem = Some(format!("{place:?} was not published"));
+            }
+        }
+        self.trace.push(Event::ReduceCopy {
+            how,
+            places: places.into(),
+            sources,
+            after: self.after,
+            bytes,
+        });
     }
 
-    fn signal(&mut self, stage: Stage) {
-        self.script.events.push(Event::Signal(stage));
+    fn put(&mut self, puts: impl IntoIterator<Item = Put>) {
+        let puts = puts.into_iter().filter(|put| put.bytes > 0 && self.known.is_some());
+        self.trace.extend(puts.map(|put| Event::Put(put.into())));
     }
 
-    fn wait(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
-        if self.awaits(&ranks, stage)? {
-            self.script.events.push(Event::Wait { ranks, stage, back: 0 });
+    fn put_signal(
+        &mut self,
+        puts: impl IntoIterator<Item = Put>,
+        ranks: Range<usize>,
+        stage: Stage,
+    ) {
+        if self.local.is_none() {
+            return self.trace.push(Event::Send(ranks.start, puts.into_iter().collect()));
+        }
+        self.put(puts);
+        self.trace.push(Event::Signal(stage));
+    }
+
+    fn wait_until_all(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
+        if self.local.is_none() {
+            self.trace.extend(ranks.map(Event::Receive));
+        } else if self.may_block(&ranks, stage)? {
+            self.trace.push(Event::Wait { ranks, stage, back: 0 });
         }
         Ok(())
     }
 
-    fn each_arrival(
+    fn wait_until_any(
         &mut self,
         ranks: Range<usize>,
         stage: Stage,
         mut body: impl FnMut(&mut Self, usize),
     ) -> Result<(), Halted> {
-        let is_news = self.awaits(&ranks, stage)?;
-        self.script
-            .events
-            .extend(is_news.then(|| Event::EachArrival { ranks: ranks.clone(), stage }));
-        let me = self.rank;
+        let (may_block, me) = (self.may_block(&ranks, stage)?, self.rank());
+        self.trace.extend(may_block.then(|| Event::WaitAny { ranks: ranks.clone(), stage }));
         for peer in ranks.filter(|&peer| peer != me) {
-            self.after = is_news.then_some(peer as u16);
+            self.after = may_block.then_some(peer as u16);
             body(self, peer);
         }
         self.after = None;
         Ok(())
+    }
+
+    fn publish(&mut self, areas: &[Area]) -> bool {
+        let is_symmetric = self.scenario.is_symmetric(self.rank);
+        let can_map =
+            |slice: Slice| slice.bytes == 0 || (is_symmetric && slice.area != Area::Scratch);
+        let Some(LocalCall { buffers, post, .. }) = &mut self.local else { return false };
+        post.published =
+            areas.iter().all(|&area| can_map(buffers[area as usize])).then(|| areas.into());
+        post.published.is_some()
+    }
+
+    fn all_published(&mut self) -> Result<bool, Halted> {
+        self.read_posts();
+        Ok((0..self.size())
+            .all(|rank| self.post_of(rank).is_ok_and(|post| post.published.is_some())))
+    }
+
+    fn set_metadata(&mut self, numbers: impl Iterator<Item = usize>) {
+        if let Some(call) = &mut self.local {
+            call.post.metadata = numbers.collect();
+        }
+    }
+
+    fn metadata(&mut self, rank: usize, index: usize) -> Result<usize, Halted> {
+        self.read_posts();
+        Ok(self.post_of(rank)?.metadata[index])
+    }
+
+    fn swap_slots(&mut self) {
+        self.trace.push(Event::SwapSlots);
     }
 
     fn fail(&mut self, cause: Cause) -> Halted {

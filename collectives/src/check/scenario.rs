@@ -2,12 +2,27 @@
 
 use std::ops::Range;
 
-use symcoll_core::steps::Platform;
+use symcoll_core::executor::Platform;
+use symcoll_core::topology::Topology;
 use symcoll_core::{Algorithm, CallKind, DType, Op};
 
-use super::Flaw;
+use crate::hierarchical::Sizes;
 use crate::select::Table;
 use crate::{Call, Collective, Lengths};
+
+/// What is wrong with an algorithm.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    /// Ranks wait for each other.
+    #[error("deadlock: {0}")]
+    Deadlock(String),
+    /// Two accesses are unordered.
+    #[error("race: {0}")]
+    Race(String),
+    /// An output is wrong, an input was changed, or a step is out of bounds.
+    #[error("wrong result: {0}")]
+    Wrong(String),
+}
 
 /// Which ranks have their buffers in symmetric memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +45,7 @@ pub struct Scenario {
     /// Elements in the buffer, or in each block of it. Uneven blocks have up to this many.
     pub count: usize,
     /// Whether ranks outnumber cores, which changes some choices.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
     /// Whether uneven blocks are full, half and empty, or differ by an element or two.
     pub is_ragged: bool,
     /// The root, if the collective has one.
@@ -41,6 +56,8 @@ pub struct Scenario {
     pub memory: Memory,
     /// The algorithm to force, or `None` for the table's choice.
     pub algorithm: Option<Algorithm>,
+    /// How a call across hosts is cut up.
+    pub sizes: Sizes,
 }
 
 /// Output bytes that must be the reduction of the inputs of `ranks`, from `offset` on.
@@ -51,9 +68,28 @@ pub struct Expected {
 }
 
 impl Scenario {
+    /// A call on `count` x f32 of ordinary memory, with the algorithms that a real one would use.
+    pub fn new(kind: CallKind, count: usize) -> Self {
+        Self {
+            kind,
+            dtype: DType::F32,
+            count,
+            is_oversubscribed: false,
+            is_ragged: true,
+            root: 0,
+            in_place: false,
+            memory: Memory::Private,
+            algorithm: None,
+            sizes: Sizes::REAL,
+        }
+    }
     pub(super) fn table(&self, size: usize) -> Table {
         Table::new(
-            Platform { crowded: self.is_crowded, first_cache: 48 << 10, forced: self.algorithm },
+            Platform {
+                oversubscribed: self.is_oversubscribed,
+                first_cache: 48 << 10,
+                forced: self.algorithm,
+            },
             size,
         )
     }
@@ -83,34 +119,21 @@ impl Scenario {
         rank: usize,
         size: usize,
         with: impl FnOnce(&Call) -> R,
-    ) -> Result<R, Flaw> {
-        use CallKind::*;
+    ) -> Result<R, Violation> {
         let send = Vec::from_iter((0..size).map(|to| self.block(rank, to)));
         let receive = Vec::from_iter((0..size).map(|from| self.block(from, rank)));
-        let (sent, received) = (send.iter().sum(), receive.iter().sum());
-        let (op, root, count) = (Op::Sum, self.root, self.count);
-        let at_root = |elements| if rank == root { elements } else { 0 };
-        let (collective, input, output) = match self.kind {
-            Allreduce => (Collective::Allreduce(op), count, count),
-            Broadcast => (Collective::Broadcast { root }, count, count),
-            Alltoall => (Collective::Alltoall, sent, received),
-            Alltoallv => (Collective::Alltoallv { send: &send, receive: &receive }, sent, received),
-            Allgather => (Collective::Allgather, count, received),
-            Allgatherv => (Collective::Allgatherv(&receive), receive[rank], received),
-            ReduceScatter => (Collective::ReduceScatter(op), sent, count),
-            ReduceScatterv => (Collective::ReduceScatterv(op, &send), sent, send[rank]),
-            Reduce => (Collective::Reduce { op, root }, count, count),
-            Gather => (Collective::Gather { root }, count, at_root(received)),
-            Scatter => (Collective::Scatter { root }, at_root(sent), count),
-            Scan => (Collective::Scan(op), count, count),
-            Barrier | Buffer | Window | Split | Refused => (Collective::Barrier, 0, 0),
-        };
-        let lengths = match self.in_place {
-            true => Lengths::InPlace(input.max(output) * self.dtype.size()),
-            false => Lengths::Apart(input * self.dtype.size(), output * self.dtype.size()),
-        };
-        let call = Call::new(collective, self.dtype, lengths, rank, size);
-        call.map(|call| with(&call)).map_err(|error| Flaw::Wrong(error.to_string()))
+        let collective = Collective::of(self.kind, Op::Sum, self.root, &send, &receive);
+        let call = collective.needs(self.count, rank, size).and_then(|needs| {
+            let [input, output] =
+                [needs.input, needs.output].map(|count| count.unwrap_or(0) * self.dtype.size());
+            let lengths = if self.in_place {
+                Lengths::InPlace(input.max(output))
+            } else {
+                Lengths::Apart(input, output)
+            };
+            Call::new(collective, self.dtype, lengths, rank, size)
+        });
+        call.map(|call| with(&call)).map_err(|error| Violation::Wrong(error.to_string()))
     }
 
     /// What `rank` must end up with. This restates each collective, apart from its algorithms.
@@ -143,23 +166,37 @@ impl Scenario {
         }
     }
 
-    /// The fewest bytes that must come to the busiest rank, in any algorithm.
-    pub fn lower_bound(&self, size: usize) -> usize {
-        let bytes = self.count * self.dtype.size();
-        let needed = |rank: usize| -> usize {
-            let foreign = |part: &&Expected| part.ranks != (rank..rank + 1);
-            self.expected(rank, size).iter().filter(foreign).map(|part| part.output.len()).sum()
-        };
-        match self.kind {
-            // Each element takes `size - 1` transfers to reduce, and as many to hand out.
-            CallKind::Allreduce => 2 * (size - 1) * bytes / size,
-            CallKind::ReduceScatter => (size - 1) * bytes,
-            CallKind::ReduceScatterv => {
-                (0..size).map(|to| self.block(0, to) * self.dtype.size()).sum::<usize>()
-                    * (size - 1)
-                    / size
+    /// The least [`Cost::bytes`](super::Cost::bytes) that any algorithm can have.
+    pub fn lower_bound(&self, hosts: &Topology) -> usize {
+        let size = hosts.size();
+        // Bytes move between hosts if there are several, and otherwise between ranks.
+        let nodes = if hosts.count() > 1 { hosts } else { &Topology::new(0..size) };
+        let bytes = |from, to| self.block(from, to) * self.dtype.size();
+        let incoming = |node: usize| {
+            let (here, away) =
+                (nodes.members(node), (0..size).filter(move |&rank| nodes.host(rank) != node));
+            let has_root = here.contains(&self.root);
+            match self.kind {
+                CallKind::Alltoall | CallKind::Alltoallv => {
+                    away.flat_map(|from| here.iter().map(move |&to| bytes(from, to))).sum()
+                }
+                CallKind::Gather | CallKind::Scatter if !has_root => 0,
+                // A root sends what it scatters, and on one host only what arrives counts.
+                CallKind::Scatter if hosts.count() == 1 => {
+                    bytes(0, 0) * size.min(2).saturating_sub(1)
+                }
+                _ => away.map(|from| bytes(from, here[0])).sum(),
             }
-            _ => (0..size).map(needed).max().unwrap_or(0),
+        };
+        let (count, others) = (nodes.count(), nodes.count() - 1);
+        match self.kind {
+            // Each element takes `others` transfers to reduce, and as many to hand out.
+            CallKind::Allreduce => 2 * others * bytes(0, 0) / count,
+            CallKind::ReduceScatterv => {
+                (0..size).map(|to| bytes(0, to)).sum::<usize>() * others / count
+            }
+            CallKind::Broadcast | CallKind::Reduce | CallKind::Scan => bytes(0, 0) * others.min(1),
+            _ => (0..count).map(incoming).max().unwrap_or(0),
         }
     }
 }

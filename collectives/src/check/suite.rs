@@ -1,13 +1,15 @@
 //! The calls and sequences that make up a full check.
 
-use symcoll_core::steps::{RING_DEPTH, SLOTS};
+use symcoll_core::executor::{QUEUE_DEPTH, SLOTS};
+use symcoll_core::topology::Topology;
 use symcoll_core::{Algorithm, CallKind, DType};
 
 use super::{Memory, Scenario};
+use crate::hierarchical::Sizes;
 use crate::select::Plan;
 
 /// Above this many ranks, work grows with the square of the team, so fewer variants are checked.
-const LARGE: usize = 64;
+pub(super) const LARGE: usize = 64;
 
 /// One line of a report: sequences to prove, of which the first stands for their cost.
 pub struct Case {
@@ -19,8 +21,46 @@ pub struct Case {
     pub sequences: Vec<Vec<Scenario>>,
 }
 
-/// Everything to check for a team of `size`.
-pub fn cases(size: usize) -> Vec<Case> {
+/// Everything to check for the ranks on `hosts`.
+pub fn cases(hosts: &Topology) -> Vec<Case> {
+    let kinds = CallKind::COLLECTIVES.into_iter().chain([CallKind::Barrier]);
+    if hosts.count() == 1 {
+        flat(hosts.size())
+    } else {
+        kinds.map(|kind| hierarchical(hosts, kind)).collect()
+    }
+}
+
+/// Shrunk sizes let a few elements reach every algorithm between hosts, and take several chunks.
+fn hierarchical(hosts: &Topology, kind: CallKind) -> Case {
+    let (size, grain) = (hosts.size(), 8);
+    let message = (2 * grain * hosts.widest()).next_power_of_two();
+    let shrunk =
+        Sizes { message, chunk: (2 * message).max(grain * size), overhead: 2 * grain, grain };
+    let long = if kind.has_blocks() { 7 } else { shrunk.chunk + 3 };
+    let slow = Sizes { overhead: 1 << 20, ..shrunk };
+    let variants = [(Sizes::REAL, 1), (shrunk, long), (shrunk, 0), (shrunk, 1), (slow, long)];
+    let sequence = |(turn, (sizes, count))| {
+        let form = |form: usize| Scenario {
+            dtype: [DType::F32, DType::F16][form % 2],
+            in_place: !form.is_multiple_of(3),
+            root: (size - 1) * (form % 4) / 3,
+            memory: if form < 4 { Memory::Private } else { Memory::Symmetric },
+            algorithm: (form >= 4).then_some(Algorithm::Direct),
+            sizes,
+            ..Scenario::new(kind, count)
+        };
+        if size > LARGE { turn..turn + 1 } else { 0..7 }.map(form).collect()
+    };
+    let variants = variants.into_iter().take(if size > LARGE { 2 } else { 5 });
+    Case {
+        name: kind.to_string(),
+        algorithm: None,
+        sequences: variants.enumerate().map(sequence).collect(),
+    }
+}
+
+fn flat(size: usize) -> Vec<Case> {
     let singles = algorithms().map(|(kind, algorithm)| {
         let main = main_scenario(kind, algorithm, size);
         let mut sequences = vec![vec![main]];
@@ -29,7 +69,7 @@ pub fn cases(size: usize) -> Vec<Case> {
                 sequences.push(vec![Scenario { count, in_place: true, root: size - 1, ..main }]);
                 sequences.push(vec![Scenario { count, memory: Memory::Mixed, root: 0, ..main }]);
             }
-            sequences.push(vec![main, Scenario { is_crowded: true, ..main }]);
+            sequences.push(vec![main, Scenario { is_oversubscribed: true, ..main }]);
         }
         Case { name: kind.to_string(), algorithm: Some(algorithm), sequences }
     });
@@ -53,44 +93,29 @@ pub(super) fn algorithms() -> impl Iterator<Item = (CallKind, Algorithm)> {
 /// A call that ends in a short tile: after every slot has been reused, unless the team is large.
 pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -> Scenario {
     let memory = if algorithm == Algorithm::Direct { Memory::Symmetric } else { Memory::Private };
-    let mut scenario = Scenario {
-        kind,
-        dtype: DType::F32,
-        count: 0,
-        is_crowded: false,
-        is_ragged: true,
-        root: size / 2,
-        in_place: false,
-        memory,
-        algorithm: Some(algorithm),
-    };
-    let [_, tile, piece] = scenario.table(size).thresholds();
-    let unit = Plan {
-        direct: false,
-        two_shot: algorithm == Algorithm::TwoShot,
-        in_output: false,
-        tile,
-        piece,
-    }
-    .single_tile(kind, size);
-    let whole_tiles = if size <= LARGE { SLOTS + 2 } else { 1 };
-    scenario.count = (whole_tiles * unit + unit / 2) / scenario.dtype.size() + 1;
+    let mut scenario =
+        Scenario { root: size / 2, memory, algorithm: Some(algorithm), ..Scenario::new(kind, 0) };
+    let ([_, chunk, cell], two_shot) =
+        (scenario.table(size).thresholds(), algorithm == Algorithm::TwoShot);
+    let unit =
+        Plan { direct: false, two_shot, in_output: false, chunk, cell }.single_chunk(kind, size);
+    let whole_chunks = if size <= LARGE { SLOTS + 2 } else { 1 };
+    scenario.count = (whole_chunks * unit + unit / 2) / scenario.dtype.size() + 1;
     scenario
 }
 
 /// A root that runs a ring ahead, and seeded sequences of all kinds of call.
 fn mixed(size: usize) -> Vec<Vec<Scenario>> {
     let small = |kind| Scenario { count: 3, ..main_scenario(kind, Algorithm::OneShot, size) };
-    let mut sequences = vec![vec![small(CallKind::Broadcast); 2 * RING_DEPTH + 1]];
+    let mut sequences = vec![vec![small(CallKind::Broadcast); 2 * QUEUE_DEPTH + 1]];
     let mut random = fastrand::Rng::with_seed(size as u64);
     let choices = Vec::from_iter(algorithms());
-    let (count, length) = if size <= LARGE { (4, 3 * RING_DEPTH) } else { (2, 4) };
+    let (count, length) = if size <= LARGE { (4, 3 * QUEUE_DEPTH) } else { (2, 4) };
     let mut call = || {
         let (kind, algorithm) = choices[random.usize(..choices.len())];
         let main = main_scenario(kind, algorithm, size);
         Scenario {
-            is_crowded: random.bool(),
-            dtype: main.dtype,
+            is_oversubscribed: random.bool(),
             kind: if random.u8(..16) == 0 { CallKind::Barrier } else { kind },
             count: main.count >> [0, 2, 3, 12][random.usize(..4)],
             root: random.usize(..size),
@@ -98,6 +123,7 @@ fn mixed(size: usize) -> Vec<Vec<Scenario>> {
             is_ragged: random.bool(),
             memory: [Memory::Symmetric, Memory::Private, Memory::Mixed][random.usize(..3)],
             algorithm: Some(algorithm).filter(|_| random.bool()),
+            ..main
         }
     };
     sequences.extend((0..count).map(|_| Vec::from_iter((0..length).map(|_| call()))));

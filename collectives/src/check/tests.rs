@@ -1,30 +1,35 @@
-use symcoll_core::steps::{Combine, POSTED, RING_DEPTH};
+//! The checker must object when any one step of a right algorithm is broken.
+
+use symcoll_core::executor::{Combine, POSTED, QUEUE_DEPTH};
+use symcoll_core::topology::Topology;
 use symcoll_core::{Algorithm, CallKind};
 
-use super::play::play;
-use super::record::{Event, Script};
+use super::play::{Inboxes, play};
+use super::record::{Event, Trace, record};
 use super::suite::{algorithms, main_scenario};
-use super::{Flaw, Scenario};
+use super::{Cost, Scenario, Violation, cases, prove};
 
 const SIZE: usize = 3;
 
-fn last_entry(script: &Script) -> usize {
-    script.events.iter().rposition(|event| matches!(event, Event::Enter { .. })).unwrap()
+fn one_host() -> Topology {
+    Topology::new([0; SIZE])
 }
 
-/// The scripts with one wait of one rank taken out, for every such wait in the last call.
-fn without_each_wait(scripts: &[Script]) -> Vec<(String, Vec<Script>)> {
-    let mut mutants = Vec::new();
-    for (rank, script) in scripts.iter().enumerate() {
-        for (index, event) in script.events.iter().enumerate().skip(last_entry(script)) {
-            if matches!(event, Event::Wait { .. } | Event::EachArrival { .. }) {
-                let mut mutant = scripts.to_vec();
-                mutant[rank].events.remove(index);
-                mutants.push((format!("rank {rank} without {event:?}"), mutant));
-            }
-        }
-    }
-    mutants
+/// Plays `calls` after `mutate` has changed their traces.
+fn mutated(
+    hosts: &Topology,
+    calls: &[Scenario],
+    inboxes: Inboxes,
+    mutate: impl FnOnce(&mut [Trace]),
+) -> Result<Cost, Violation> {
+    let mut traces = record(hosts, calls).unwrap();
+    play(hosts, calls, &traces, inboxes).unwrap();
+    mutate(&mut traces);
+    play(hosts, calls, &traces, inboxes)
+}
+
+fn last_begin(trace: &Trace) -> usize {
+    trace.iter().rposition(|event| matches!(event, Event::Begin(_))).unwrap()
 }
 
 #[test]
@@ -35,54 +40,132 @@ fn every_wait_of_every_algorithm_is_needed() {
         let before = Scenario { count: before.count / 6, ..before };
         // A wait for an empty block guards only the signature.
         let calls = [before, Scenario { is_ragged: false, ..main_scenario(kind, algorithm, SIZE) }];
-        let mut scripts = Script::record(SIZE, &calls).unwrap();
-        // A rank that tries to go direct posts before it fills, so no wait may count on a post
-        // to bring a packet with it.
-        for script in scripts.iter_mut().filter(|_| algorithm != Algorithm::Direct) {
-            script.events.insert(last_entry(script) + 1, Event::Signal(POSTED));
+        let mut traces = record(&one_host(), &calls).unwrap();
+        // A rank that tries to go direct posts before it puts, so no wait may count on a post to
+        // bring an eager buffer with it.
+        for trace in traces.iter_mut().filter(|_| algorithm != Algorithm::Direct) {
+            trace.insert(last_begin(trace) + 1, Event::Signal(POSTED));
         }
-        play(&calls, &scripts).unwrap();
-        let mutants = without_each_wait(&scripts);
-        assert!(!mutants.is_empty());
-        let missed = Vec::from_iter(
-            mutants
-                .iter()
-                .filter(|(_, mutant)| play(&calls, mutant).is_ok())
-                .map(|mutant| &mutant.0),
-        );
-        assert!(missed.is_empty(), "{kind} {algorithm} passes with {missed:?}");
+        let passes = |traces: &[Trace]| play(&one_host(), &calls, traces, Inboxes::Sender).is_ok();
+        assert!(passes(&traces));
+        let mut mutants = 0;
+        for (rank, trace) in traces.iter().enumerate() {
+            for (index, event) in trace.iter().enumerate().skip(last_begin(trace)) {
+                if matches!(event, Event::Wait { .. } | Event::WaitAny { .. }) {
+                    let mut mutant = traces.clone();
+                    mutant[rank].remove(index);
+                    assert!(
+                        !passes(&mutant),
+                        "{kind} {algorithm} passes without rank {rank}'s {event:?}"
+                    );
+                    mutants += 1;
+                }
+            }
+        }
+        assert!(mutants > 0);
     }
 }
 
 #[test]
-fn a_root_must_not_lap_the_ring() {
+fn a_root_must_not_lap_the_call_queue() {
     let call =
         Scenario { count: 1, ..main_scenario(CallKind::Broadcast, Algorithm::OneShot, SIZE) };
-    let calls = [call; RING_DEPTH + 1];
-    let mut scripts = Script::record(SIZE, &calls).unwrap();
-    scripts[call.root].events.retain(|event| !matches!(event, Event::Wait { .. }));
-    assert!(matches!(play(&calls, &scripts), Err(Flaw::Race(_))));
+    let outcome = mutated(&one_host(), &[call; QUEUE_DEPTH + 1], Inboxes::Sender, |traces| {
+        traces[call.root].retain(|event| !matches!(event, Event::Wait { .. }));
+    });
+    assert!(matches!(outcome, Err(Violation::Race(_))));
 }
 
 #[test]
 fn a_missing_signal_is_a_deadlock() {
     let calls = [main_scenario(CallKind::Allreduce, Algorithm::Direct, SIZE)];
-    let mut scripts = Script::record(SIZE, &calls).unwrap();
-    let last = scripts[0].events.iter().rposition(|event| matches!(event, Event::Signal(_)));
-    scripts[0].events.remove(last.unwrap());
-    assert!(matches!(play(&calls, &scripts), Err(Flaw::Deadlock(_))));
+    let outcome = mutated(&one_host(), &calls, Inboxes::Sender, |traces| {
+        let last = traces[0].iter().rposition(|event| matches!(event, Event::Signal(_)));
+        traces[0].remove(last.unwrap());
+    });
+    assert!(matches!(outcome, Err(Violation::Deadlock(_))));
 }
 
 #[test]
 fn inputs_out_of_rank_order_are_wrong() {
     let calls = [main_scenario(CallKind::Allreduce, Algorithm::Direct, SIZE)];
-    let mut scripts = Script::record(SIZE, &calls).unwrap();
-    assert!(
-        scripts[0]
-            .events
-            .iter()
-            .any(|event| matches!(event, Event::Combine { how: Combine::Reduce, .. }))
-    );
-    scripts[0].places.swap(1, 2);
-    assert!(matches!(play(&calls, &scripts), Err(Flaw::Wrong(_))));
+    let outcome = mutated(&one_host(), &calls, Inboxes::Sender, |traces| {
+        for event in &mut traces[0] {
+            if let Event::ReduceCopy { how: Combine::Reduce, places, .. } = event {
+                places.swap(1, 2);
+            }
+        }
+    });
+    assert!(matches!(outcome, Err(Violation::Wrong(_))));
+}
+
+#[test]
+fn a_rank_that_misses_a_swap_of_slots_is_caught() {
+    let calls = [main_scenario(CallKind::Allgather, Algorithm::OneShot, SIZE); 2];
+    let outcome = mutated(&one_host(), &calls, Inboxes::SenderWithSwaps, |traces| {
+        traces[0].retain(|event| !matches!(event, Event::SwapSlots));
+    });
+    assert!(outcome.is_err());
+}
+
+#[test]
+fn a_put_must_name_every_rank_that_reads_it() {
+    let calls = [Scenario::new(CallKind::Allreduce, 1)];
+    let outcome = mutated(&one_host(), &calls, Inboxes::Receiver, |traces| {
+        for event in &mut traces[0] {
+            if let Event::Put(put) = event {
+                put.ranks.end -= 1;
+            }
+        }
+    });
+    assert!(matches!(outcome, Err(Violation::Wrong(_))));
+}
+
+#[test]
+fn even_uneven_and_interleaved_layouts_are_right() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for turn in 0..24 {
+        let hosts = 2 + turn % 9;
+        let mut labels =
+            Vec::from_iter((0..hosts).chain((0..turn % 7).map(|_| random.usize(..hosts))));
+        if turn % 3 > 0 {
+            labels.sort();
+        }
+        let hosts = Topology::new(labels.clone());
+        for calls in cases(&hosts).into_iter().flat_map(|case| case.sequences) {
+            assert_eq!(prove(&hosts, &calls).err(), None, "{labels:?}");
+        }
+    }
+}
+
+#[test]
+fn every_step_between_hosts_is_needed() {
+    let (hosts, calls) = (Topology::new([0, 0, 1, 2, 2]), [Scenario::new(CallKind::Allreduce, 3)]);
+    for (rank, trace) in record(&hosts, &calls).unwrap().iter().enumerate() {
+        for (index, event) in trace.iter().enumerate() {
+            use Event::*;
+            if matches!(
+                event,
+                Send(..) | Receive(_) | Convert(..) | ReduceCopy { how: Combine::Reduce, .. }
+            ) {
+                let outcome = mutated(&hosts, &calls, Inboxes::Sender, |traces| {
+                    drop(traces[rank].remove(index))
+                });
+                assert!(outcome.is_err(), "rank {rank}: {event:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn another_order_of_hosts_is_wrong() {
+    let calls = [Scenario::new(CallKind::Reduce, 1)];
+    let outcome = mutated(&Topology::new([0, 1, 2]), &calls, Inboxes::Sender, |traces| {
+        for event in &mut traces[0] {
+            if let Event::Receive(rank) = event {
+                *rank = 3 - *rank;
+            }
+        }
+    });
+    assert!(matches!(outcome, Err(Violation::Wrong(_))));
 }

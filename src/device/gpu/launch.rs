@@ -8,13 +8,13 @@ use symcoll_gpu::layout::THREADS;
 
 use super::GpuRunner;
 use crate::Result;
-use crate::device::runner::{Runner, Target, Turn};
+use crate::device::runner::{LaunchArguments, Runner, Target};
 
 /// Bytes that one block copies at a time.
 const SWEEP: usize = THREADS * 64;
 
 impl Runner for GpuRunner {
-    fn collective(&self, turn: &Turn) -> Result<()> {
+    fn collective(&self, turn: &LaunchArguments) -> Result<()> {
         let (program, lanes) = self.record(turn)?;
         let kernel = &self.gpu.library()?.collectives[turn.call.dtype as usize];
         launch(kernel, (lanes, THREADS), &[bytes_of(&program)], turn.stream)
@@ -55,7 +55,7 @@ impl Runner for GpuRunner {
     }
 
     fn check(&self) -> Result<()> {
-        self.watchdog.watch.check()
+        self.watchdog.monitor.check()
     }
 
     fn operations(&self) -> Vec<Operation> {

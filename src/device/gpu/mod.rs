@@ -10,15 +10,15 @@ use std::sync::Arc;
 
 use bytemuck::{Zeroable, bytes_of};
 use symcoll_collectives::select::Table;
-use symcoll_core::steps::tile_capacity;
+use symcoll_core::executor::chunk_capacity;
 use symcoll_core::{CallKind, Signature};
-use symcoll_cpu::Group;
-use symcoll_device::{Allocation, Device, Inside, MAX_RANKS};
+use symcoll_device::{Allocation, Device, MAX_RANKS, StreamInner};
 use symcoll_gpu::layout::{self, LANE};
 use symcoll_gpu::{Gpu, HostStatus};
+use symcoll_runtime::Group;
 
 use self::watchdog::Watchdog;
-use super::heap::{Heap, Lease, agree};
+use super::heap::{AllocationGuard, Heap, agree};
 use super::{DeviceTeam, Kernel, KernelContext, Module, Stream};
 use crate::{Error, Op, Result, Team};
 
@@ -26,7 +26,7 @@ use crate::{Error, Op, Result, Team};
 const MAX_LANES: usize = 128;
 
 /// What a GPU copies in the time of one more meeting, in bytes.
-const MEETING: usize = 512 << 10;
+const SYNC_COST: usize = 512 << 10;
 
 pub(super) struct GpuRunner {
     gpu: &'static Gpu,
@@ -38,7 +38,7 @@ pub(super) struct GpuRunner {
     lanes: [u64; MAX_RANKS],
     /// What kernels know of the heap.
     segments: Allocation,
-    _lanes: Lease,
+    _lanes: AllocationGuard,
     watchdog: Watchdog,
 }
 
@@ -69,8 +69,12 @@ impl GpuRunner {
         let max_lanes = max_lanes[0] as usize;
 
         let (lanes, _lanes) = heap.staging(host, max_lanes * LANE)?;
-        let table =
-            Table::with_meeting(MEETING, tile_capacity(size), group.job().platform.forced, size);
+        let table = Table::with_sync_cost(
+            SYNC_COST,
+            chunk_capacity(size),
+            group.job().platform.forced,
+            size,
+        );
         Ok(Self { gpu, group, table, max_lanes, lanes, segments, _lanes, watchdog })
     }
 
@@ -80,7 +84,7 @@ impl GpuRunner {
             rank: self.group.rank() as i32,
             size: self.group.size() as i32,
             timeout_ns: self.group.timeout().as_nanos().try_into().unwrap_or(u64::MAX),
-            status: self.watchdog.watch.status.address(),
+            status: self.watchdog.monitor.status.address(),
             heap: self.segments.address(),
         }
     }

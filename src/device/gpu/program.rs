@@ -6,13 +6,13 @@ use bytemuck::Zeroable;
 use symcoll_collectives::select::Plan;
 use symcoll_collectives::{Call, Lengths};
 use symcoll_core::OpKind;
-use symcoll_core::steps::{Area, LINE, Steps};
-use symcoll_device::Offers;
+use symcoll_core::executor::{Area, Executor, LINE};
+use symcoll_device::Descriptors;
 use symcoll_gpu::Recorder;
 use symcoll_gpu::layout::{self, LANE, PACKET, Program, THREADS};
 
 use super::GpuRunner;
-use crate::device::runner::Turn;
+use crate::device::runner::LaunchArguments;
 use crate::{Cause, Collective, DType, Op, Result, Team};
 
 /// Bytes that a block moves with one vector for each thread.
@@ -22,13 +22,13 @@ impl GpuRunner {
     /// The program of call `number`, and how many blocks are to play it.
     pub(super) fn record(
         &self,
-        &Turn { call, number, ref buffers, host, offers, stream }: &Turn,
+        &LaunchArguments { call, number, ref buffers, host, descriptors, stream }: &LaunchArguments,
     ) -> Result<(Program, usize)> {
         let (shape, rank, size) = (Shape::new(call, host)?, host.rank(), host.size());
         let plan = self.table.plan(&Call { bytes: shape.longest, ..call.clone() });
         let lanes = (shape.longest * shape.blocks).div_ceil(SWEEP).clamp(1, self.max_lanes);
         let direct_slice = shape.longest.div_ceil(lanes).max(1).next_multiple_of(LINE);
-        let staged_slice = direct_slice.min(plan.single_tile(call.collective.kind(), size));
+        let staged_slice = direct_slice.min(plan.single_chunk(call.collective.kind(), size));
 
         let op = call.collective.op().unwrap_or(Op::Sum);
         let mut program = Program {
@@ -56,13 +56,14 @@ impl GpuRunner {
         let areas =
             plan.direct.then(|| shape.record(&mut recorder, plan, direct_slice)).transpose()?;
         // The kernel moves offered buffers in whole vectors.
-        let is_aligned = |offers: &Offers| offers.iter().all(|seen| seen[0] % 16 == 0);
-        let offers = areas.and_then(|areas| offers(&areas)).filter(is_aligned);
-        if offers.is_none() {
+        let is_aligned =
+            |descriptors: &Descriptors| descriptors.iter().all(|seen| seen[0] % 16 == 0);
+        let descriptors = areas.and_then(|areas| descriptors(&areas)).filter(is_aligned);
+        if descriptors.is_none() {
             recorder.clear();
         }
         shape.record(&mut recorder, Plan { direct: false, ..plan }, staged_slice)?;
-        program.offers = offers.unwrap_or_default();
+        program.descriptors = descriptors.unwrap_or_default();
         Ok((program, lanes))
     }
 }
@@ -161,12 +162,10 @@ fn all_counts(
     let (size, dtype) = (host.size(), call.dtype);
     let all = host.exchange(call.signature, &[send, receive].concat())?;
     let rows = Vec::from_iter(all.chunks(2 * size).map(|row| row.split_at(size)));
-    for (from, to) in (0..size).flat_map(|from| (0..size).map(move |to| (from, to))) {
-        let (count, room) = (rows[from].0[to], rows[to].1[from]);
-        if count != room {
-            host.group
-                .fail("alltoallv".into(), Cause::uneven_pair(dtype, (from, count), (to, room)));
-        }
+    let pairs = (0..size).flat_map(|from| (0..size).map(move |to| (from, to)));
+    let pairs = pairs.map(|(from, to)| ((from, rows[from].0[to]), (to, rows[to].1[from])));
+    if let Some(cause) = Cause::of_counts(dtype, pairs) {
+        host.group.fail("alltoallv".into(), cause);
     }
     host.check().map(|()| rows.iter().map(|row| row.0.into()).collect())
 }
@@ -203,17 +202,17 @@ mod tests {
                 shape.block(owner, area as usize, index)
             });
             (program.context.rank, program.context.size) = (rank as i32, size as i32);
-            let [_, tile, piece] =
-                Table::with_meeting(0, PACKET, Some(Algorithm::TwoShot), size).thresholds();
+            let [_, chunk, cell] =
+                Table::with_sync_cost(0, PACKET, Some(Algorithm::TwoShot), size).thresholds();
             let (plan, mut recorder) = (
-                Plan { direct: true, two_shot: true, in_output: false, tile, piece },
+                Plan { direct: true, two_shot: true, in_output: false, chunk, cell },
                 Recorder::new(&mut program, [0, 1 << 40], &blocks),
             );
             assert!(!shape.record(&mut recorder, plan, 1 << 20).unwrap().is_empty());
             let staged = Plan { direct: false, ..plan };
             assert!(
                 shape
-                    .record(&mut recorder, staged, plan.single_tile(even.kind(), size))
+                    .record(&mut recorder, staged, plan.single_chunk(even.kind(), size))
                     .unwrap()
                     .is_empty()
             );

@@ -11,22 +11,22 @@ use std::time::Duration;
 
 use strum::VariantArray;
 use symcoll_core::{Cmp, DType, Signature, Unmet, lock, spawn_quietly};
-use symcoll_cpu::{Group, Site, Vigil};
 use symcoll_device::MAX_RANKS;
 use symcoll_device::calls::OUT_OF_BOUNDS;
 use symcoll_gpu::HostStatus;
 use symcoll_gpu::layout::{NONE, Status, join_signature};
+use symcoll_runtime::{CallSite, Group, StallDetector};
 
 use crate::{Cause, Error, Result};
 
 const TICK: Duration = Duration::from_millis(10);
 
 pub(super) struct Watchdog {
-    pub watch: Arc<Watch>,
+    pub monitor: Arc<Monitor>,
     thread: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-pub(super) struct Watch {
+pub(super) struct Monitor {
     pub status: HostStatus,
     group: Arc<Group>,
     has_logged: Mutex<bool>,
@@ -34,18 +34,18 @@ pub(super) struct Watch {
 
 impl Watchdog {
     pub fn start(status: HostStatus, group: Arc<Group>) -> Result<Self> {
-        let (watch, (stop, stopped)) =
-            (Arc::new(Watch { status, group, has_logged: false.into() }), mpsc::channel());
-        let shared = Arc::clone(&watch);
+        let (monitor, (stop, stopped)) =
+            (Arc::new(Monitor { status, group, has_logged: false.into() }), mpsc::channel());
+        let shared = Arc::clone(&monitor);
         let run = move || {
-            let mut vigil = Vigil::default();
+            let mut stall_detector = StallDetector::default();
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-                shared.review(&mut vigil);
+                shared.review(&mut stall_detector);
                 let _ = shared.check();
             }
         };
         let thread = spawn_quietly("watchdog", run)?;
-        Ok(Self { watch, thread: Some((stop, thread)) })
+        Ok(Self { monitor, thread: Some((stop, thread)) })
     }
 }
 
@@ -58,7 +58,7 @@ impl Drop for Watchdog {
     }
 }
 
-impl Watch {
+impl Monitor {
     /// The team's failure, after taking in any that a kernel has reported.
     pub fn check(&self) -> Result<()> {
         if self.group.check().is_ok() && self.status.problem.load(Acquire) != 0 {
@@ -86,19 +86,19 @@ impl Watch {
         }
     }
 
-    fn review(&self, vigil: &mut Vigil) {
+    fn review(&self, stall_detector: &mut StallDetector) {
         let is_stalled = |&awaited: &usize| self.status.stalled[awaited].swap(0, Relaxed) != 0;
         let peer = |rank| Some(rank).filter(|&rank| rank < MAX_RANKS);
         let awaited = Vec::from_iter((0..=MAX_RANKS).filter(is_stalled).map(peer));
-        vigil.review(&self.group, self.site(), &awaited);
+        stall_detector.review(&self.group, self.site(), &awaited);
     }
 
-    fn site(&self) -> Site {
+    fn site(&self) -> CallSite {
         let [head, number] = self.status.call.each_ref().map(|word| word.load(Relaxed));
         match (head, self.status.problem.load(Relaxed)) {
             (_, Status::OUT_OF_BOUNDS) => "a one-sided call".into(),
             (NONE, _) => "wait_until".into(),
-            _ => Site { call: Signature([head, 0, 0]).kind().into(), sequence: Some(number) },
+            _ => CallSite { call: Signature([head, 0, 0]).kind().into(), sequence: Some(number) },
         }
     }
 

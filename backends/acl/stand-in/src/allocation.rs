@@ -32,11 +32,11 @@ pub struct Header {
     /// The processes that may import it, then zeros.
     pub allowed: [AtomicI32; 512],
     /// Lines take these in turn, so that a write seldom wakes a waiter that it does not concern.
-    bells: [Bell; BELLS],
+    bells: [Waker; BELLS],
 }
 
 #[repr(C)]
-struct Bell {
+struct Waker {
     rings: AtomicU32,
     sleepers: AtomicU32,
 }
@@ -124,7 +124,7 @@ impl Allocation {
     /// Sleeps until `ready`, which depends on the word at `offset`.
     pub fn wait(&self, offset: usize, ready: impl Fn() -> bool) {
         // A writer may be killed between its write and its announcement.
-        const PATIENCE: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+        const DEADLINE: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
         let bell = &self.header().bells[offset / LINE_BYTES % BELLS];
         bell.sleepers.fetch_add(1, SeqCst);
         loop {
@@ -132,7 +132,7 @@ impl Allocation {
             if ready() {
                 break;
             }
-            _ = futex::wait(&bell.rings, futex::Flags::empty(), rings, Some(&PATIENCE));
+            _ = futex::wait(&bell.rings, futex::Flags::empty(), rings, Some(&DEADLINE));
         }
         bell.sleepers.fetch_sub(1, SeqCst);
     }

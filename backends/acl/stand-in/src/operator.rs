@@ -20,7 +20,7 @@ const WORKSPACE_ALIGNMENT: usize = 64;
 /// What an operator in place asks for beyond room for its result.
 const WORKSPACE_EXTRA: usize = 1024;
 
-static EXECUTORS: Registry<Executor> = Registry::new("executor, which runs only once");
+static EXECUTORS: Registry<CpuExecutor> = Registry::new("executor, which runs only once");
 
 #[derive(Clone, Copy)]
 enum Kernel {
@@ -29,7 +29,7 @@ enum Kernel {
 }
 
 #[derive(Clone)]
-struct Executor {
+struct CpuExecutor {
     kernel: Kernel,
     device: Device,
     /// Handles, since the tensors must last until the second call.
@@ -39,7 +39,7 @@ struct Executor {
     is_kept: Arc<AtomicBool>,
 }
 
-impl Executor {
+impl CpuExecutor {
     fn cast(source: Handle, element: c_int, target: Handle) -> Result<Self> {
         let (device, from, to) = (device::current()?, TENSORS.get(source)?, TENSORS.get(target)?);
         require!(
@@ -151,7 +151,7 @@ fn plan(
     name: &'static str,
     workspace_bytes: Out<usize>,
     handle: Out<Handle>,
-    make: impl FnOnce() -> Result<Executor>,
+    make: impl FnOnce() -> Result<CpuExecutor>,
 ) -> c_int {
     call(name, || {
         let executor = make()?;
@@ -190,7 +190,7 @@ macro_rules! planners {
     ($($name:ident: $operation:expr;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(target: Handle, other: Handle, bytes: Out<usize>, executor: Out<Handle>) -> c_int {
-            plan(stringify!($name), bytes, executor, || Executor::in_place($operation, target, other))
+            plan(stringify!($name), bytes, executor, || CpuExecutor::in_place($operation, target, other))
         }
     )*};
 }
@@ -210,7 +210,9 @@ extern "C" fn aclnnCastGetWorkspaceSize(
     bytes: Out<usize>,
     executor: Out<Handle>,
 ) -> c_int {
-    plan("aclnnCastGetWorkspaceSize", bytes, executor, || Executor::cast(source, element, target))
+    plan("aclnnCastGetWorkspaceSize", bytes, executor, || {
+        CpuExecutor::cast(source, element, target)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -221,6 +223,6 @@ extern "C" fn aclnnInplaceDivModGetWorkspaceSize(
     bytes: Out<usize>,
     executor: Out<Handle>,
 ) -> c_int {
-    let make = || Executor::division(target, other, mode);
+    let make = || CpuExecutor::division(target, other, mode);
     plan("aclnnInplaceDivModGetWorkspaceSize", bytes, executor, make)
 }

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use symcoll_core::Signature;
-use symcoll_core::steps::Stage;
+use symcoll_core::executor::Stage;
 
 use crate::sync::AtomicU64;
 
-/// Heap offsets and lengths of a rank's input and output. All zeros means no offer.
-pub type Offer = [u64; 4];
+/// Heap offsets and lengths of a rank's input and output. All zeros means no descriptor.
+pub type Descriptor = [u64; 4];
 
 /// One cache line of a rank's ring. Only that rank writes it, and the call's packet follows it.
 #[derive(Default)]
@@ -18,17 +18,17 @@ pub struct Entry {
     /// half a number tells the calls apart.
     progress: AtomicU64,
     signature: [AtomicU64; 3],
-    offer: [AtomicU64; 4],
+    descriptor: [AtomicU64; 4],
 }
 
 impl Entry {
     /// Describes the call. Peers read this once they see the first [`Self::advance`].
     #[inline(always)]
-    pub fn describe(&self, signature: Signature, offer: Offer) {
+    pub fn describe(&self, signature: Signature, descriptor: Descriptor) {
         for (word, value) in self.signature.iter().zip(signature.0) {
             word.store(value, Relaxed);
         }
-        for (word, value) in self.offer.iter().zip(offer) {
+        for (word, value) in self.descriptor.iter().zip(descriptor) {
             word.store(value, Relaxed);
         }
     }
@@ -59,7 +59,7 @@ impl Entry {
     }
 
     #[inline]
-    pub fn offer(&self) -> Offer {
-        self.offer.each_ref().map(|word| word.load(Relaxed))
+    pub fn descriptor(&self) -> Descriptor {
+        self.descriptor.each_ref().map(|word| word.load(Relaxed))
     }
 }

@@ -1,5 +1,7 @@
 //! The shipped protocols under loom: every memory ordering, with up to four preemptions.
 
+#[path = "../../../../runtime/src/doorbell.rs"]
+mod doorbell;
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
 mod sync;
@@ -10,10 +12,11 @@ use std::time::Duration;
 use loom::cell::Cell;
 use loom::sync::Arc;
 use loom::thread;
-use symcoll_core::steps::{DONE, POSTED};
+use symcoll_core::executor::{DONE, POSTED};
 use symcoll_core::{CallKind, Signature};
 
-use crate::protocol::{Cursor, Doorbell, Entry, Offer};
+use crate::doorbell::Doorbell;
+use crate::protocol::{Cursor, Descriptor, Entry};
 use crate::sync::AtomicU64;
 
 /// Plain memory: loom objects if two accesses to it are not ordered.
@@ -83,7 +86,7 @@ fn of_two_ringers_neither_is_lost() {
 #[test]
 fn a_packet_comes_whole_with_its_signature_and_is_not_reused_early() {
     const CALLS: [u64; 2] = [u32::MAX as u64, 1 << 32];
-    fn call(number: u64) -> (Signature, Offer) {
+    fn call(number: u64) -> (Signature, Descriptor) {
         (Signature::new(CallKind::Broadcast).count(number as usize), [number; 4])
     }
     fn spin_until(is_ready: impl Fn() -> bool) {
@@ -105,7 +108,7 @@ fn a_packet_comes_whole_with_its_signature_and_is_not_reused_early() {
                 spin_until(|| entry.stage(number) >= POSTED);
                 assert!(entry.agrees(call(number).0));
                 assert_eq!(
-                    ((entry.signature(), entry.offer()), packet.0.get()),
+                    ((entry.signature(), entry.descriptor()), packet.0.get()),
                     (call(number), number)
                 );
                 own.advance(number, DONE);
@@ -116,7 +119,7 @@ fn a_packet_comes_whole_with_its_signature_and_is_not_reused_early() {
 
 /// Three values pass through a pipe that holds two, while both ends sleep.
 #[test]
-fn a_pipe_neither_overwrites_nor_stalls() {
+fn a_fifo_neither_overwrites_nor_stalls() {
     model::<([Payload; 2], [Cursor; 2], [Doorbell; 2])>(
         |(bytes, [written, released], [writer, reader])| {
             for position in 0..3 {

@@ -25,7 +25,7 @@ pub enum Event {
 }
 
 /// A buffer that libfabric holds, and whom it is for if it is being sent.
-struct Loan {
+struct RendezvousHandle {
     frame: Frame,
     peer: Option<usize>,
 }
@@ -43,7 +43,7 @@ pub struct Endpoint {
     /// Null if the provider has nothing to sleep on.
     wait_set: *mut fid_wait,
     /// By the context of their operations, less one.
-    loans: Vec<Option<Loan>>,
+    loans: Vec<Option<RendezvousHandle>>,
     vacant: Vec<usize>,
     /// By world rank.
     addresses: Vec<u64>,
@@ -205,7 +205,7 @@ impl Endpoint {
         };
         match -status {
             FI_EAGAIN => return Err(frame),
-            0 => self.lend(Loan { frame, peer: Some(peer) }),
+            0 => self.lend(RendezvousHandle { frame, peer: Some(peer) }),
             _ => events.push(Event::Sent { peer, frame, is_lost: true }),
         }
         Ok(())
@@ -230,7 +230,7 @@ impl Endpoint {
         if status != 0 {
             return Err(frame);
         }
-        self.lend(Loan { frame, peer: None });
+        self.lend(RendezvousHandle { frame, peer: None });
         Ok(())
     }
 
@@ -283,7 +283,7 @@ impl Endpoint {
         1 + self.vacant.last().copied().unwrap_or(self.loans.len())
     }
 
-    fn lend(&mut self, loan: Loan) {
+    fn lend(&mut self, loan: RendezvousHandle) {
         match self.vacant.pop() {
             Some(index) => self.loans[index] = Some(loan),
             None => self.loans.push(Some(loan)),
@@ -292,7 +292,7 @@ impl Endpoint {
 
     fn take_back(&mut self, context: usize, length: Option<usize>) -> Option<Event> {
         let index = context.checked_sub(1)?;
-        let Loan { frame, peer } = self.loans.get_mut(index)?.take()?;
+        let RendezvousHandle { frame, peer } = self.loans.get_mut(index)?.take()?;
         self.vacant.push(index);
         Some(match peer {
             Some(peer) => Event::Sent { peer, frame, is_lost: length.is_none() },

@@ -6,8 +6,8 @@ use std::{fs, io};
 
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
-use symcoll_core::rendezvous::{Identity, Venue, folder};
 use symcoll_core::{Error, Result, Settings};
+use symcoll_runtime::bootstrap::{Identity, Venue, folder};
 
 /// Ports that follow from a job lie below those that the kernel hands out.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
@@ -86,13 +86,13 @@ pub fn candidates(
 }
 
 /// Rank 0's address in the user's folder, for launchers that do not say where it is.
-pub struct Notice(PathBuf);
+pub struct AddressFile(PathBuf);
 
-impl Notice {
+impl AddressFile {
     /// Puts it there until it is dropped.
     pub fn post(identity: &Identity, address: SocketAddr) -> io::Result<Self> {
-        let notice = Self(folder()?.join(Self::name(identity)));
-        fs::write(&notice.0, format!("{address}\n")).map(|()| notice)
+        let address_file = Self(folder()?.join(Self::name(identity)));
+        fs::write(&address_file.0, format!("{address}\n")).map(|()| address_file)
     }
 
     /// Listing the folder shows a new file that a network file system would go on denying.
@@ -109,7 +109,7 @@ impl Notice {
     }
 }
 
-impl Drop for Notice {
+impl Drop for AddressFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);
     }

@@ -9,12 +9,12 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use symcoll_core::rendezvous::{Identity, JobId, Patience, TICK, Venue};
 use symcoll_core::{Error, Result, Settings};
+use symcoll_runtime::bootstrap::{Deadline, Identity, JobId, TICK, Venue};
 
-use super::address::{self, Notice};
+use super::address::{self, AddressFile};
 use super::failed;
-use super::porch::Porch;
+use super::listener::HandshakeListener;
 
 const MAGIC: u128 = u128::from_le_bytes(*b"symcoll meeting\n");
 /// How long a caller gives one address to show that it is rank 0's, before it tries the next.
@@ -24,7 +24,7 @@ const MAX_BYTES: u32 = 1 << 20;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Greeting {
+struct Challenge {
     magic: u128,
     name: u128,
     nonce: u128,
@@ -43,7 +43,7 @@ struct Hello {
 
 pub struct Gathering<'a> {
     identity: &'a Identity,
-    pub patience: Patience<'a>,
+    pub deadline: Deadline<'a>,
     /// Rank 0 has a link to every other rank, and they have one to it. Each is with its rank.
     links: Vec<(usize, TcpStream)>,
     /// This rank's address on those links.
@@ -54,9 +54,9 @@ pub struct Gathering<'a> {
 
 impl<'a> Gathering<'a> {
     pub fn join(identity: &'a Identity, venue: &Venue, settings: &'a Settings) -> Result<Self> {
-        let (patience, address) = (Patience::new(identity, settings), [0; 4].into());
+        let (deadline, address) = (Deadline::new(identity, settings), [0; 4].into());
         let mut gathering =
-            Self { identity, patience, links: Vec::new(), address, session: JobId::random()? };
+            Self { identity, deadline, links: Vec::new(), address, session: JobId::random()? };
         let own = gathering.session.digest("nonce");
         let candidates =
             || venue.host.as_ref().map(|host| address::candidates(identity, venue, host, settings));
@@ -89,27 +89,32 @@ impl<'a> Gathering<'a> {
         self.exchange(outcome.as_ref().map(drop).map_err(Error::clone)).and(outcome)
     }
 
-    fn admit(&mut self, candidates: &[SocketAddr], posts_notice: bool, nonce: u128) -> Result<()> {
+    fn admit(
+        &mut self,
+        candidates: &[SocketAddr],
+        posts_address_file: bool,
+        nonce: u128,
+    ) -> Result<()> {
         let (identity, size) = (self.identity, self.identity.size());
-        let open = |&address: &SocketAddr| Porch::<Hello>::open(address);
+        let open = |&address: &SocketAddr| HandshakeListener::<Hello>::open(address);
         let opened = open(&candidates[0])
             .or_else(|error| candidates[1..].iter().flat_map(open).next().ok_or(error));
-        let mut porch = opened.map_err(|error| {
+        let mut listener = opened.map_err(|error| {
             failed(0, &format!("{}, where the ranks meet", candidates[0]), error)
         })?;
-        self.address = porch.address.ip();
-        let _notice = posts_notice
-            .then(|| Notice::post(identity, porch.address))
+        self.address = listener.address.ip();
+        let _address_file = posts_address_file
+            .then(|| AddressFile::post(identity, listener.address))
             .transpose()
             .map_err(|error| failed(0, "a file in ~/.symcoll", error))?;
-        let (greeting, mut missing) = (
-            Greeting { magic: MAGIC, name: identity.public_name(), nonce },
+        let (challenge, mut missing) = (
+            Challenge { magic: MAGIC, name: identity.public_name(), nonce },
             Vec::from_iter(1..size),
         );
         while !missing.is_empty() {
-            self.patience.check_unlinked(&missing)?;
-            for (socket, hello) in porch
-                .listen(bytes_of(&greeting), missing.len())
+            self.deadline.check_unlinked(&missing)?;
+            for (socket, hello) in listener
+                .listen(bytes_of(&challenge), missing.len())
                 .map_err(|error| failed(0, "its connections", error))?
             {
                 let refusal = match hello {
@@ -157,23 +162,23 @@ impl<'a> Gathering<'a> {
     ) -> Result<u128> {
         let identity = self.identity;
         let greeted = |address: &SocketAddr| {
-            let (mut socket, mut greeting) =
-                (TcpStream::connect_timeout(address, ATTEMPT).ok()?, Greeting::zeroed());
+            let (mut socket, mut challenge) =
+                (TcpStream::connect_timeout(address, ATTEMPT).ok()?, Challenge::zeroed());
             socket
                 .set_read_timeout(Some(ATTEMPT))
-                .and_then(|()| socket.read_exact(bytes_of_mut(&mut greeting)))
+                .and_then(|()| socket.read_exact(bytes_of_mut(&mut challenge)))
                 .ok()?;
-            (greeting.magic == MAGIC && (is_exact || greeting.name == identity.public_name()))
-                .then_some((socket, greeting.nonce))
+            (challenge.magic == MAGIC && (is_exact || challenge.name == identity.public_name()))
+                .then_some((socket, challenge.nonce))
         };
         let (mut socket, theirs) = loop {
             // Rank 0's name may not exist until its host has started.
             let addresses =
-                candidates().unwrap_or_else(|| Ok(Vec::from_iter(Notice::read(identity))));
+                candidates().unwrap_or_else(|| Ok(Vec::from_iter(AddressFile::read(identity))));
             if let Some(found) = addresses.iter().flatten().find_map(greeted) {
                 break found;
             }
-            self.patience.check_unlinked(&[0]).map_err(|error| {
+            self.deadline.check_unlinked(&[0]).map_err(|error| {
                 let Error::Startup(cause) = error else { return error };
                 Error::Startup(match addresses.as_deref() {
                     Ok([address, ..]) => format!("{cause}; it looked at {address}"),
@@ -183,7 +188,7 @@ impl<'a> Gathering<'a> {
                     Err(unknown) => format!("{cause}; {unknown}"),
                 })
             })?;
-            self.patience.pause();
+            self.deadline.pause();
         };
         let (rank, size) = (identity.rank() as u64, identity.size() as u64);
         let mut hello = Hello { magic: MAGIC, version: own_version(), nonce, rank, size, proof: 0 };
@@ -194,7 +199,7 @@ impl<'a> Gathering<'a> {
         self.address =
             said.map_err(|error| failed(identity.rank(), "its connection to rank 0", error))?.ip();
         self.links.push((0, socket));
-        self.patience.is_linked = true;
+        self.deadline.is_linked = true;
         let is_genuine = self.hear::<u128>(0)? == identity.digest(("welcome", theirs, nonce));
         is_genuine.then_some(theirs).ok_or_else(|| {
             Error::Startup("a process without the job's secret is in rank 0's place".into())
@@ -222,7 +227,7 @@ impl<'a> Gathering<'a> {
                             ErrorKind::WouldBlock | ErrorKind::Interrupted
                         ) =>
                     {
-                        self.patience.check(&[*rank])?
+                        self.deadline.check(&[*rank])?
                     }
                     _ => return Err(gone()),
                 }

@@ -2,23 +2,24 @@
 
 mod address;
 mod gathering;
-mod porch;
+mod listener;
 
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
-use symcoll_core::hosts::Hosts;
-use symcoll_core::rendezvous::{Beacon, Identity, JobId, Venue};
+use symcoll_core::topology::Topology;
 use symcoll_core::{Error, Result, Settings, Transport};
-use symcoll_cpu::{Engine, Job, Placement};
+use symcoll_runtime::bootstrap::{Identity, JobId, LocalityProbe, Venue};
+use symcoll_runtime::{Group, Placement, TeamBytes};
 
 use self::gathering::Gathering;
-use self::porch::Porch;
+use self::listener::HandshakeListener;
+use crate::keepalives::Keepalives;
 use crate::libfabric::Endpoint;
-use crate::lifelines::Lifelines;
 use crate::node::Node;
 use crate::server::Handle;
 use crate::wire::Wire;
@@ -28,18 +29,18 @@ const TAG_BITS: u32 = 48;
 
 /// How other hosts reach a rank.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct PeerInfo {
     endpoint: Vec<u8>,
     protocol: u32,
     description: String,
-    lifeline: SocketAddr,
+    keepalive: SocketAddr,
     pid: u32,
 }
 
 /// What opens a lifeline.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Knock {
+struct ConnectRequest {
     rank: u128,
     proof: u128,
 }
@@ -49,8 +50,8 @@ pub fn describe() -> Result<String> {
     Ok(Endpoint::open(Ipv4Addr::LOCALHOST.into(), 1)?.description())
 }
 
-/// Meets the other ranks, wherever they are, and returns the engine of the team of them all.
-pub fn join(identity: &Identity, settings: Settings) -> Result<Engine> {
+/// Meets the other ranks, wherever they are, and returns the team of them all.
+pub fn join(identity: &Identity, settings: Settings, team_bytes: TeamBytes) -> Result<Arc<Group>> {
     let (rank, size) = (identity.rank(), identity.size());
     let loopback = Venue { host: Some(Ipv4Addr::LOCALHOST.to_string()), ..Venue::default() };
     let mut gathering =
@@ -64,21 +65,24 @@ pub fn join(identity: &Identity, settings: Settings) -> Result<Engine> {
     let (host, settings) = (hosts.host(rank), settings.clone());
     let local = Identity::new(
         format!("{:x}", session.digest(("host", host))).into(),
-        hosts.seat(rank),
+        hosts.local_rank(rank),
         hosts.members(host).len(),
     )?;
-    let engine = Job::join(&local, settings, placement).map_err(|error| match error {
-        Error::Startup(cause) if hosts.count() > 1 => Error::Startup(format!(
-            "among ranks {:?}, counted from 0: {cause}",
-            hosts.members(host)
-        )),
-        error => error,
-    });
-    gathering.agree(engine)
+    let world =
+        symcoll_runtime::join(&local, settings, placement, team_bytes).map_err(
+            |error| match error {
+                Error::Startup(cause) if hosts.count() > 1 => Error::Startup(format!(
+                    "among ranks {:?}, counted from 0: {cause}",
+                    hosts.members(host)
+                )),
+                error => error,
+            },
+        );
+    gathering.agree(world)
 }
 
 /// Equal host names do not prove shared memory. Seeing each other's Unix sockets does.
-fn find_hosts(gathering: &mut Gathering, rank: usize, settings: &Settings) -> Result<Hosts> {
+fn find_hosts(gathering: &mut Gathering, rank: usize, settings: &Settings) -> Result<Topology> {
     let session = gathering.session.clone();
     let shared = gathering.exchange(Ok(settings.shared().map(|setting| setting.1)))?;
     for (index, (name, _)) in settings.shared().into_iter().enumerate() {
@@ -86,17 +90,19 @@ fn find_hosts(gathering: &mut Gathering, rank: usize, settings: &Settings) -> Re
             return Err(Error::Setting(format!("{name} differs between ranks 0 and {other}")));
         }
     }
-    let _beacon = gathering
-        .agree(Beacon::new(&session, rank).map_err(|error| failed(rank, "a Unix socket", error)))?;
-    let is_near =
-        |&other: &usize| settings.transport == Transport::Auto && Beacon::is_up(&session, other);
-    Ok(Hosts::new(gathering.exchange(Ok((0..rank).find(is_near).unwrap_or(rank)))?))
+    let _probe = gathering.agree(
+        LocalityProbe::new(&session, rank).map_err(|error| failed(rank, "a Unix socket", error)),
+    )?;
+    let is_near = |&other: &usize| {
+        settings.transport == Transport::Auto && LocalityProbe::is_up(&session, other)
+    };
+    Ok(Topology::new(gathering.exchange(Ok((0..rank).find(is_near).unwrap_or(rank)))?))
 }
 
 fn connect(
     gathering: &mut Gathering,
     (rank, size): (usize, usize),
-    hosts: &Hosts,
+    hosts: &Topology,
     settings: &Settings,
 ) -> Result<Placement> {
     let open = |address: IpAddr| {
@@ -106,34 +112,35 @@ fn connect(
         })?;
         Ok((
             endpoint,
-            Porch::open((address, 0).into()).map_err(|error| failed(rank, "a TCP port", error))?,
+            HandshakeListener::open((address, 0).into())
+                .map_err(|error| failed(rank, "a TCP port", error))?,
         ))
     };
     let opened =
         address::own(settings).map(|chosen| chosen.unwrap_or(gathering.address)).and_then(open);
-    let (mut endpoint, porch) = gathering.agree(opened)?;
-    let card = Card {
+    let (mut endpoint, listener) = gathering.agree(opened)?;
+    let info = PeerInfo {
         endpoint: endpoint.name.clone(),
         protocol: endpoint.protocol(),
         description: endpoint.description(),
-        lifeline: porch.address,
+        keepalive: listener.address,
         pid: std::process::id(),
     };
-    let cards = gathering.exchange(Ok(card))?;
-    if let Some(other) = cards.iter().position(|card| card.protocol != cards[0].protocol) {
-        let [one, two] = [0, other].map(|rank| &cards[rank].description);
+    let peers = gathering.exchange(Ok(info))?;
+    if let Some(other) = peers.iter().position(|info| info.protocol != peers[0].protocol) {
+        let [one, two] = [0, other].map(|rank| &peers[rank].description);
         return Err(Error::Startup(format!(
             "rank 0 has {one}, but rank {other} has {two}: set FI_PROVIDER"
         )));
     }
-    let introduced = cards
+    let introduced = peers
         .iter()
         .enumerate()
-        .try_for_each(|(peer, card)| endpoint.introduce(peer, &card.endpoint));
-    let sockets = lifelines(gathering, rank, hosts, &cards, porch, settings)?;
-    let parts = Lifelines::new(sockets, settings.link_timeout)
-        .and_then(|lifelines| Ok((lifelines, EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?)));
-    let (lifelines, nudge) = gathering
+        .try_for_each(|(peer, info)| endpoint.introduce(peer, &info.endpoint));
+    let sockets = keepalives(gathering, rank, hosts, &peers, listener, settings)?;
+    let parts = Keepalives::new(sockets, settings.link_timeout)
+        .and_then(|keepalives| Ok((keepalives, EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?)));
+    let (keepalives, wakeup) = gathering
         .agree(introduced.and(parts.map_err(|error| failed(rank, "its connections", error))))?;
 
     let session = &gathering.session;
@@ -147,50 +154,54 @@ fn connect(
         rank,
         settings.clone(),
         wire,
-        lifelines,
-        cards.iter().map(|card| card.pid).collect(),
-        nudge,
+        keepalives,
+        peers.iter().map(|info| info.pid).collect(),
+        wakeup,
     );
     Ok(Placement { rank, hosts: hosts.clone(), network: Box::new(Handle::new(node)) })
 }
 
 /// Each rank calls the lower ones on other hosts. Their kernels answer, so nobody waits in a circle.
-fn lifelines(
+fn keepalives(
     gathering: &mut Gathering,
     rank: usize,
-    hosts: &Hosts,
-    cards: &[Card],
-    mut porch: Porch<Knock>,
+    hosts: &Topology,
+    peers: &[PeerInfo],
+    mut listener: HandshakeListener<ConnectRequest>,
     settings: &Settings,
 ) -> Result<Vec<Option<TcpStream>>> {
     let session: JobId = gathering.session.clone();
-    let knock = |from: usize, to: usize| Knock {
+    let connect_request = |from: usize, to: usize| ConnectRequest {
         rank: from as u128,
         proof: session.digest(("lifeline", from, to)),
     };
-    let is_abroad = |&peer: &usize| hosts.host(peer) != hosts.host(rank);
-    let mut sockets = Vec::from_iter(cards.iter().map(|_| None));
+    let is_remote = |&peer: &usize| hosts.host(peer) != hosts.host(rank);
+    let mut sockets = Vec::from_iter(peers.iter().map(|_| None));
     let call = |peer: usize| {
-        let address = cards[peer].lifeline;
-        let called = TcpStream::connect_timeout(&address, settings.link_timeout)
-            .and_then(|mut socket| socket.write_all(bytes_of(&knock(rank, peer))).map(|()| socket));
+        let address = peers[peer].keepalive;
+        let called =
+            TcpStream::connect_timeout(&address, settings.link_timeout).and_then(|mut socket| {
+                socket.write_all(bytes_of(&connect_request(rank, peer))).map(|()| socket)
+            });
         sockets[peer] = Some(called.map_err(|error| {
             failed(rank, &format!("a connection to rank {peer} at {address}"), error)
         })?);
         Ok(())
     };
-    gathering.agree((0..rank).filter(is_abroad).try_for_each(call))?;
+    gathering.agree((0..rank).filter(is_remote).try_for_each(call))?;
 
-    let mut missing = Vec::from_iter((rank..cards.len()).filter(is_abroad));
+    let mut missing = Vec::from_iter((rank..peers.len()).filter(is_remote));
     let mut answer = || {
         while !missing.is_empty() {
-            gathering.patience.check(&missing)?;
-            for (socket, heard) in porch
+            gathering.deadline.check(&missing)?;
+            for (socket, heard) in listener
                 .listen(&[], missing.len())
                 .map_err(|error| failed(rank, "its connections", error))?
             {
                 let caller = missing
-                    .extract_if(.., |&mut peer| bytes_of(&heard) == bytes_of(&knock(peer, rank)))
+                    .extract_if(.., |&mut peer| {
+                        bytes_of(&heard) == bytes_of(&connect_request(peer, rank))
+                    })
                     .next();
                 caller
                     .into_iter()

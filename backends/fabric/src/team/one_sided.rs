@@ -1,35 +1,36 @@
 //! Puts, gets and atomics on other hosts.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use symcoll_core::pieces::MAX_MESSAGE;
+use symcoll_core::executor::MAX_MESSAGE;
 use symcoll_core::{Cause, Halted};
-use symcoll_cpu::{Address, Block, Change, Group, Member};
+use symcoll_runtime::memory::Block;
+use symcoll_runtime::{Address, Change, Member, RemoteMemory};
 
 use super::Team;
-use crate::books::CAPACITY;
 use crate::frame::{Frame, Kind, Request};
 use crate::node::Node;
+use crate::team_state::CAPACITY;
 use crate::windows::Exposed;
 
-/// Parts of a long get that are asked for at once.
+/// Parts of a long get that are requested at once.
 const PARTS_AHEAD: usize = 4;
 
-/// This rank's hold on a window, which other hosts are told of the end of.
-pub struct Hold {
+/// This rank's reference to a window. Dropping it tells the other hosts.
+struct WindowReference {
     node: Arc<Node>,
     key: u64,
-    abroad: Arc<[usize]>,
+    remote: Arc<[usize]>,
 }
 
-impl Drop for Hold {
+impl Drop for WindowReference {
     fn drop(&mut self) {
         if !self.node.is_inherited() {
+            let dropped = Kind::Dropped { key: self.key };
             self.node.with(|state| {
-                self.abroad
-                    .iter()
-                    .for_each(|&peer| state.wire.send(peer, Kind::Dropped { key: self.key }, &[]))
+                self.remote.iter().for_each(|&peer| state.wire.send(peer, dropped, &[]))
             });
         }
     }
@@ -39,59 +40,48 @@ impl Drop for Hold {
 struct Pending<'a> {
     node: &'a Node,
     rank: usize,
-    ticket: u64,
+    id: u64,
 }
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        self.node.with(|state| state.replies.remove(&self.ticket));
+        self.node.with(|state| state.replies.remove(&self.id));
     }
 }
 
-impl Team {
-    pub(super) fn expose_window(&self, group: &Group, block: &Arc<Block>) -> Hold {
-        let (key, seat) = (block.key(), group.seat());
+impl RemoteMemory for Team {
+    fn expose(&self, block: &Arc<Block>, local_rank: usize) -> Arc<dyn Any + Send + Sync> {
+        let (key, block) = (block.key(), Arc::clone(block));
         self.node.with(|state| {
-            let holders = self
-                .abroad
-                .iter()
-                .copied()
-                .filter(|&peer| !self.node.lifelines.standing(peer).has_ended)
-                .collect();
-            state.windows.0.insert(
-                key,
-                Exposed {
-                    team: self.id,
-                    block: Arc::clone(block),
-                    seat,
-                    holders,
-                    has_failed: false,
-                },
-            )
+            let is_running = |&peer: &usize| !self.node.keepalives.peer_state(peer).has_ended;
+            let holders = self.remote.iter().copied().filter(is_running).collect();
+            let exposed = Exposed { team: self.id, block, local_rank, holders, has_failed: false };
+            state.windows.0.insert(key, exposed)
         });
-        Hold { node: Arc::clone(&self.node), key, abroad: Arc::clone(&self.abroad) }
+        Arc::new(WindowReference {
+            node: Arc::clone(&self.node),
+            key,
+            remote: Arc::clone(&self.remote),
+        })
     }
 
-    pub(super) fn write(
+    fn put(
         &self,
-        group: &Group,
         rank: usize,
         target: Address,
         source: &[u8],
         signal: Option<Change>,
     ) -> Result<(), Halted> {
-        let peer = self.world_ranks[rank];
+        let (group, peer) = (self.group()?, self.world_ranks[rank]);
         for start in (0..source.len().max(1)).step_by(MAX_MESSAGE) {
             let end = source.len().min(start + MAX_MESSAGE);
-            let kind = Kind::Put {
-                target: Address { offset: target.offset + start, ..target },
-                signal: signal.filter(|_| end == source.len()),
-            };
+            let target = Address { offset: target.offset + start, ..target };
+            let kind = Kind::Put { target, signal: signal.filter(|_| end == source.len()) };
             group.wait_for_rank("put".into(), rank, &|| None, || {
-                self.with(|book, wire| {
+                self.with(|state, wire| {
                     (wire.unsent(peer) < CAPACITY).then(|| {
                         wire.send(peer, kind, &source[start..end]);
-                        book.note_write(rank);
+                        state.note_write(rank);
                     })
                 })
             })?;
@@ -99,13 +89,7 @@ impl Team {
         Ok(())
     }
 
-    pub(super) fn read(
-        &self,
-        group: &Group,
-        rank: usize,
-        target: &mut [u8],
-        source: Address,
-    ) -> Result<(), Halted> {
+    fn get(&self, rank: usize, target: &mut [u8], source: Address) -> Result<(), Halted> {
         let (mut parts, mut asked) = (target.chunks_mut(MAX_MESSAGE).enumerate(), VecDeque::new());
         loop {
             for (index, part) in parts.by_ref().take(PARTS_AHEAD - asked.len()) {
@@ -113,76 +97,61 @@ impl Team {
                 asked.push_back((self.ask(rank, Request::Get { source, bytes: part.len() }), part));
             }
             let Some((pending, part)) = asked.pop_front() else { return Ok(()) };
-            let reply = self.expect(group, "get", &pending, part.len())?;
+            let reply = self.expect("get", &pending, part.len())?;
             part.copy_from_slice(reply.payload());
             self.node.with(|state| state.wire.recycle(reply));
         }
     }
 
-    pub(super) fn change(&self, group: &Group, rank: usize, change: Change) -> Result<u64, Halted> {
-        let reply = self.expect(
-            group,
-            "an atomic operation",
-            &self.ask(rank, Request::Update(change)),
-            size_of::<u64>(),
-        )?;
+    fn fetch_op(&self, rank: usize, change: Change) -> Result<u64, Halted> {
+        let pending = self.ask(rank, Request::Update(change));
+        let reply = self.expect("an atomic operation", &pending, size_of::<u64>())?;
         Ok(bytemuck::pod_read_unaligned(reply.payload()))
     }
 
-    pub(super) fn complete_writes(&self, group: &Group) -> Result<(), Halted> {
-        let written = self.with(|book, _| book.written.clone());
-        for (pending, puts) in Vec::from_iter(
-            written.into_iter().map(|(rank, puts)| (self.ask(rank, Request::Ping), puts)),
-        ) {
-            // What was put to a rank that has left in good order is of use to nobody.
-            let absence = || {
-                group
-                    .absence(pending.rank, Member::LEFT)
-                    .filter(|cause| !matches!(cause, Cause::Left { .. }))
-            };
-            if let (None, Some(cause)) = (self.wait(group, "quiet", &pending)?, absence()) {
+    fn quiet(&self) -> Result<(), Halted> {
+        let (group, written) = (self.group()?, self.with(|state, _| state.written.clone()));
+        let pings = written.into_iter().map(|(rank, puts)| (self.ask(rank, Request::Ping), puts));
+        for (ping, puts) in Vec::from_iter(pings) {
+            // A put to a rank that has left cleanly is of use to nobody, so losing it is no error.
+            if self.reply("quiet", &ping)?.is_none()
+                && let Some(cause) = group.exit_cause(ping.rank, Member::LEFT)
+                && !matches!(cause, Cause::Left { .. })
+            {
                 return Err(group.fail("quiet".into(), cause));
             }
-            self.with(|book, _| {
-                book.written.retain(|&rank, &mut latest| (rank, latest) != (pending.rank, puts))
+            self.with(|state, _| {
+                state.written.retain(|&rank, &mut latest| (rank, latest) != (ping.rank, puts))
             });
         }
         Ok(())
     }
+}
 
+impl Team {
     fn ask(&self, rank: usize, request: Request) -> Pending<'_> {
-        Pending {
-            node: &self.node,
-            rank,
-            ticket: self.node.with(|state| state.ask(self.world_ranks[rank], request)),
-        }
+        let id = self.node.with(|state| state.ask(self.world_ranks[rank], request));
+        Pending { node: &self.node, rank, id }
     }
 
-    /// The reply, or `None` if the rank has gone. One that has only ended still replies.
-    fn wait(
+    /// Waits for the reply, or `None` if the rank's process is gone. A rank that has closed still replies.
+    fn reply(
         &self,
-        group: &Group,
         call: &'static str,
-        &Pending { node, rank, ticket }: &Pending,
+        &Pending { node, rank, id }: &Pending,
     ) -> Result<Option<Frame>, Halted> {
-        group.wait_for_rank(call.into(), rank, &|| None, || {
-            let is_gone = node.lifelines.is_gone(self.world_ranks[rank]);
-            node.with(|state| state.reply(ticket)).map(Some).or(is_gone.then_some(None))
+        self.group()?.wait_for_rank(call.into(), rank, &|| None, || {
+            let is_gone = node.keepalives.is_gone(self.world_ranks[rank]);
+            node.with(|state| state.reply(id)).map(Some).or(is_gone.then_some(None))
         })
     }
 
-    fn expect(
-        &self,
-        group: &Group,
-        call: &'static str,
-        pending: &Pending,
-        bytes: usize,
-    ) -> Result<Frame, Halted> {
-        self.wait(group, call, pending)?.filter(|reply| reply.payload().len() == bytes).ok_or_else(
-            || {
-                let left = Cause::Left { ranks: vec![pending.rank] };
-                group.fail(call.into(), group.absence(pending.rank, Member::LEFT).unwrap_or(left))
-            },
-        )
+    /// Waits for a reply of `bytes`, and fails the team if there is none.
+    fn expect(&self, call: &'static str, pending: &Pending, bytes: usize) -> Result<Frame, Halted> {
+        let (group, reply) = (self.group()?, self.reply(call, pending)?);
+        reply.filter(|reply| reply.payload().len() == bytes).ok_or_else(|| {
+            let left = Cause::Left { ranks: vec![pending.rank] };
+            group.fail(call.into(), group.exit_cause(pending.rank, Member::LEFT).unwrap_or(left))
+        })
     }
 }

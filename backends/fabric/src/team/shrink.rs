@@ -10,12 +10,12 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
-use symcoll_core::rendezvous::{JobId, TICK};
 use symcoll_core::{Cause, Error, Failure, Result};
-use symcoll_cpu::{Group, Member, Survivors};
+use symcoll_runtime::bootstrap::{JobId, TICK};
+use symcoll_runtime::{Group, Member, Survivors};
 
 use super::Team;
-use crate::frame::{News, Request};
+use crate::frame::{Control, Request};
 
 impl Team {
     pub(super) fn agree_on_survivors(
@@ -23,30 +23,31 @@ impl Team {
         group: &Group,
         offset: usize,
     ) -> Result<(u64, Survivors)> {
-        let (me, is_lost) = (group.rank(), |rank| group.absence(rank, Member::RETIRED).is_some());
-        let (mut chair, mut since, mut answered) = (0, Instant::now(), None);
+        let (me, is_lost) =
+            (group.rank(), |rank| group.exit_cause(rank, Member::RETIRED).is_some());
+        let (mut coordinator, mut since, mut answered) = (0, Instant::now(), None);
         let decision = loop {
             self.node.progress();
-            if let Some(decision) = self.with(|book, _| book.shrunk.clone()) {
+            if let Some(decision) = self.with(|state, _| state.shrunk.clone()) {
                 break decision;
             }
             // A chair may be waiting out the timeout itself.
-            if chair != me
-                && (is_lost(chair) || since.elapsed() > group.timeout().saturating_mul(2))
+            if coordinator != me
+                && (is_lost(coordinator) || since.elapsed() > group.timeout().saturating_mul(2))
             {
-                (chair, since) = (chair + 1, Instant::now());
+                (coordinator, since) = (coordinator + 1, Instant::now());
                 continue;
             }
             // A decision may have been among the frames that this rank was away for.
-            if self.abroad.iter().any(|&peer| self.node.lifelines.has_given_up(peer)) {
+            if self.remote.iter().any(|&peer| self.node.keepalives.has_given_up(peer)) {
                 return Ok((0, Survivors::new()));
             }
-            if chair == me {
+            if coordinator == me {
                 let answer = |rank| {
                     if rank == me {
                         Some(offset)
                     } else {
-                        self.with(|book, _| book.peer(self.world_ranks[rank]).offset)
+                        self.with(|state, _| state.peer(self.world_ranks[rank]).offset)
                     }
                 };
                 let answers = Vec::from_iter(
@@ -65,9 +66,13 @@ impl Team {
                             .collect(),
                     );
                 }
-            } else if answered.replace(chair) != Some(chair) {
+            } else if answered.replace(coordinator) != Some(coordinator) {
                 self.with(|_, wire| {
-                    wire.send(self.world_ranks[chair], self.kind(News::Shrinking { offset }), &[])
+                    wire.send(
+                        self.world_ranks[coordinator],
+                        self.kind(Control::Shrinking { offset }),
+                        &[],
+                    )
                 });
             }
             self.pause(group, since)?;
@@ -76,13 +81,13 @@ impl Team {
         let others = Vec::from_iter((0..group.size()).filter(|&rank| rank != me && !is_lost(rank)));
         self.with(|_, wire| {
             others.iter().for_each(|&rank| {
-                wire.send(self.world_ranks[rank], self.kind(News::Shrunk), &bytes)
+                wire.send(self.world_ranks[rank], self.kind(Control::Shrunk), &bytes)
             })
         });
         // Leaving the old team must not overtake the decision, and on this host it could.
         others
             .into_iter()
-            .filter(|&rank| group.seat_of(rank).is_some())
+            .filter(|&rank| group.local_rank_of(rank).is_some())
             .for_each(|rank| self.deliver(group, rank));
         if decision.1.iter().any(|survivor| survivor.0 == me) {
             self.await_quorum(group, &decision)?;
@@ -95,9 +100,9 @@ impl Team {
     fn await_quorum(&self, group: &Group, (id, survivors): &(u64, Survivors)) -> Result<()> {
         let has_accepted = |rank: usize| {
             rank == group.rank()
-                || self.with(|book, _| book.peer(self.world_ranks[rank]).accepted == Some(*id))
+                || self.with(|state, _| state.peer(self.world_ranks[rank]).accepted == Some(*id))
         };
-        let is_lost = |rank| group.absence(rank, Member::RETIRED).is_some();
+        let is_lost = |rank| group.exit_cause(rank, Member::RETIRED).is_some();
         let since = Instant::now();
         while !survivors.iter().all(|&(rank, _)| has_accepted(rank) || is_lost(rank))
             && since.elapsed() < group.timeout()
@@ -105,9 +110,9 @@ impl Team {
             self.pause(group, since)?;
             self.node.progress();
         }
-        let may_be_running = |&rank: &usize| match group.absence(rank, Member::RETIRED) {
+        let may_be_running = |&rank: &usize| match group.exit_cause(rank, Member::RETIRED) {
             Some(Cause::Left { .. }) => false,
-            Some(_) => self.node.lifelines.may_be_running(self.world_ranks[rank]),
+            Some(_) => self.node.keepalives.may_be_running(self.world_ranks[rank]),
             None => true,
         };
         let reached = Vec::from_iter(
@@ -134,12 +139,12 @@ impl Team {
 
     /// Waits, but not for long, until `rank` has this rank's frames.
     fn deliver(&self, group: &Group, rank: usize) {
-        let (ticket, started) = (
+        let (request_id, started) = (
             self.node.with(|state| state.ask(self.world_ranks[rank], Request::Ping)),
             Instant::now(),
         );
-        while self.node.with(|state| state.reply(ticket)).is_none()
-            && group.absence(rank, Member::LEFT).is_none()
+        while self.node.with(|state| state.reply(request_id)).is_none()
+            && group.exit_cause(rank, Member::LEFT).is_none()
             && started.elapsed() < 100 * TICK
         {
             std::thread::sleep((started.elapsed() / 8).min(TICK));

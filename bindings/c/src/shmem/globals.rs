@@ -15,7 +15,7 @@ use crate::registry::Allocation;
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {
     extern "C" fn install() {
-        symcoll_cpu::watch_forks();
+        symcoll_runtime::memory::watch_forks();
     }
     install
 };

@@ -1,0 +1,167 @@
+//! A TCP connection to each rank on another host, which that host's kernel answers for.
+//!
+//! It closes when the rank dies, stays up while the rank is merely stopped, and times out when the
+//! host or the link is down. It carries only the words below, about how the rank ends.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use rustix::net::sockopt;
+use symcoll_runtime::PeerState;
+use symcoll_runtime::memory::CloseOnFork;
+
+/// It will have meant to end.
+pub const CLOSED: u8 = 1;
+/// All its frames have come, and it will send no more but replies.
+pub const ENDED: u8 = 2;
+/// It has given up on delivering its last frames.
+pub const GAVE_UP: u8 = 4;
+
+/// It will not even reply.
+const GONE: u8 = 8;
+/// It cannot be reached, and may still be running.
+const CUT_OFF: u8 = 16;
+/// A frame to it has been lost.
+const SUSPECT: u8 = 32;
+/// Its kernel reset the connection. It has died, or else timed out on a link that has since come back.
+const RESET: u8 = 64;
+
+/// How long a dead rank's last frames get to arrive.
+const GRACE: Duration = Duration::from_millis(20);
+/// How long a rank gets to turn out dead, once a frame to it has been lost.
+const DOUBT: Duration = Duration::from_secs(1);
+
+pub struct Keepalives {
+    /// By world rank. Those of this host have none.
+    sockets: Vec<Option<CloseOnFork<TcpStream>>>,
+    states: Vec<AtomicU8>,
+    pub is_dismissed: AtomicBool,
+}
+
+impl Keepalives {
+    pub fn new(sockets: Vec<Option<TcpStream>>, link_timeout: Duration) -> io::Result<Self> {
+        // The kernel counts probes in whole seconds, up to about nine hours.
+        let probes = (link_timeout / 5).clamp(Duration::from_secs(1), Duration::from_secs(60));
+        for socket in sockets.iter().flatten() {
+            socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true))?;
+            sockopt::set_socket_keepalive(socket, true)?;
+            sockopt::set_tcp_keepidle(socket, probes)?;
+            sockopt::set_tcp_keepintvl(socket, probes)?;
+            sockopt::set_tcp_user_timeout(
+                socket,
+                link_timeout.as_millis().clamp(1, i32::MAX as u128) as u32,
+            )?;
+        }
+        let states = sockets.iter().map(|_| AtomicU8::new(0)).collect();
+        let sockets = sockets.into_iter().map(|socket| socket.map(CloseOnFork::from)).collect();
+        Ok(Self { sockets, states, is_dismissed: AtomicBool::new(false) })
+    }
+
+    /// The ranks on other hosts.
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
+        (0..self.sockets.len()).filter(|&peer| self.reaches(peer))
+    }
+
+    pub fn reaches(&self, peer: usize) -> bool {
+        self.sockets[peer].is_some()
+    }
+
+    pub fn say(&self, peer: usize, word: u8) {
+        // A peer that has gone need not know.
+        let _ = self.sockets[peer].as_deref().map(|mut socket| socket.write(&[word]));
+    }
+
+    pub fn suspect(&self, peer: usize) {
+        self.states[peer].fetch_or(SUSPECT, SeqCst);
+    }
+
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.states[peer].load(SeqCst) & GONE != 0
+    }
+
+    /// Whether `peer` was lost without proof that its process has ended.
+    pub fn may_be_running(&self, peer: usize) -> bool {
+        self.states[peer].load(SeqCst) & (CUT_OFF | RESET) != 0
+    }
+
+    pub fn has_given_up(&self, peer: usize) -> bool {
+        self.states[peer].load(SeqCst) & GAVE_UP != 0
+    }
+
+    /// How `peer` stands, whatever the team.
+    pub fn peer_state(&self, peer: usize) -> PeerState {
+        let has = |state| self.states[peer].load(SeqCst) & state != 0;
+        PeerState {
+            has_ended: has(ENDED),
+            has_closed: has(CLOSED),
+            is_cut_off: has(CUT_OFF),
+            ..PeerState::default()
+        }
+    }
+
+    /// Listens until it is dismissed, and calls `changed` with each peer whose fate has.
+    pub fn watch(&self, changed: impl Fn(usize)) {
+        let mut open = Vec::from_iter(
+            self.sockets
+                .iter()
+                .enumerate()
+                .filter_map(|(peer, socket)| Some((peer, socket.as_deref()?))),
+        );
+        // By peer: a fate that takes effect at some time.
+        let mut due: Vec<Option<(Instant, u8)>> = vec![None; self.sockets.len()];
+        while !self.is_dismissed.load(SeqCst) {
+            let mut polled = Vec::from_iter(
+                open.iter().map(|(_, socket)| PollFd::new(socket.as_fd(), PollFlags::POLLIN)),
+            );
+            // An interrupted poll reports nothing ready, and this comes round again.
+            let _ = poll(&mut polled, if due.iter().any(Option::is_some) { 5u8 } else { 100 });
+            let (mut ready, now) = (
+                Vec::from_iter(polled.iter().map(|fd| fd.any().unwrap_or(true))).into_iter(),
+                Instant::now(),
+            );
+            open.retain_mut(|(peer, socket)| {
+                let mut word = [0];
+                let state = match ready
+                    .next()
+                    .filter(|&is_ready| is_ready)
+                    .map(|_| socket.read(&mut word).map_err(|error| error.kind()))
+                {
+                    None | Some(Err(ErrorKind::WouldBlock | ErrorKind::Interrupted)) => {
+                        return true;
+                    }
+                    Some(Ok(1)) if word[0] == CUT_OFF => ENDED | GONE | CUT_OFF,
+                    Some(Ok(1)) => word[0] & (CLOSED | ENDED | GAVE_UP),
+                    Some(
+                        end @ (Ok(_) | Err(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)),
+                    ) => {
+                        due[*peer] =
+                            Some((now + GRACE, ENDED | GONE | if end.is_ok() { 0 } else { RESET }));
+                        return false;
+                    }
+                    Some(Err(_)) => ENDED | GONE | CUT_OFF,
+                };
+                self.states[*peer].fetch_or(state, SeqCst);
+                changed(*peer);
+                state & GONE == 0
+            });
+            for (peer, due) in due.iter_mut().enumerate() {
+                if self.states[peer].load(SeqCst) & (SUSPECT | GONE) == SUSPECT {
+                    due.get_or_insert((now + DOUBT, ENDED | GONE | CUT_OFF));
+                }
+                if let Some((_, state)) = due.take_if(|(time, _)| *time <= now) {
+                    if state & CUT_OFF != 0 {
+                        // Otherwise the peer would take this rank's later exit for proof that it took no part in a shrink.
+                        self.say(peer, CUT_OFF);
+                    }
+                    self.states[peer].fetch_or(state, SeqCst);
+                    changed(peer);
+                }
+            }
+        }
+    }
+}

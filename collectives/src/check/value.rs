@@ -1,0 +1,64 @@
+//! What a byte holds, as a digest of how it was computed.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+/// The bytes of one expression over the ranks' inputs, from `offset` on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    pub digest: u64,
+    pub offset: usize,
+}
+
+/// The contents of some bytes: runs of values, each with its position. `None` is garbage.
+pub type Runs = Vec<(usize, Option<Value>)>;
+
+impl Value {
+    pub fn input(call: usize, rank: usize, offset: usize) -> Self {
+        Self { digest: digest((call, rank)), offset }
+    }
+
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+}
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The accumulators for `inputs`, where each byte becomes `width` bytes.
+pub fn widen(mut inputs: Runs, width: usize) -> Runs {
+    for (at, value) in inputs.iter_mut().filter(|_| width > 1) {
+        *at *= width;
+        *value = value.map(|value| Value { digest: !value.digest, offset: value.offset * width });
+    }
+    inputs
+}
+
+/// The result for the `total` of so many `inputs`.
+pub fn finish(total: &Runs, width: usize, inputs: usize) -> Runs {
+    let narrow = |value: Value| Value {
+        digest: digest((value.digest, inputs)),
+        offset: value.offset / width,
+    };
+    total.iter().map(|&(at, value)| (at / width, value.map(narrow))).collect()
+}
+
+/// Like floating-point addition, this commutes and is not associative. Combining bytes from different
+/// offsets of the inputs gives garbage.
+pub fn combine(left: &Runs, right: &Runs) -> Runs {
+    let mut starts = Vec::from_iter(left.iter().chain(right).map(|run| run.0));
+    starts.sort();
+    starts.dedup();
+    let value = |runs: &Runs, at: usize| {
+        let (start, value) = runs[runs.partition_point(|run| run.0 <= at) - 1];
+        value.map(|value| value.skip(at - start))
+    };
+    let sum = |at| {
+        let (a, b) = value(left, at).zip(value(right, at)).filter(|(a, b)| a.offset == b.offset)?;
+        Some(Value { digest: digest([a.digest.min(b.digest), a.digest.max(b.digest)]), ..a })
+    };
+    starts.into_iter().map(|at| (at, sum(at))).collect()
+}

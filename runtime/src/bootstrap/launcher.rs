@@ -1,0 +1,274 @@
+//! Reads a rank's identity from what its launcher put in the environment.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{env, fs};
+
+use super::venue::first_in_list;
+use super::{Identity, JobId, Venue};
+use symcoll_core::{Error, Result, Settings, Transport};
+
+const RENDEZVOUS: &str = "SYMCOLL_RENDEZVOUS";
+
+/// A program that starts ranks, described by the variables that it sets.
+#[derive(Debug)]
+pub struct Launcher {
+    /// What people call it.
+    pub name: &'static str,
+    rank: &'static str,
+    size: &'static str,
+    /// The number of ranks on this host.
+    local_size: &'static str,
+    /// Variables that together tell this job from others. With none set, the launcher's pid does.
+    job: &'static [&'static str],
+    /// How many of those, from the first, are the same on every host.
+    job_wide: usize,
+    /// The variable that names rank 0's host, or a list that starts with it.
+    first_host: Option<&'static str>,
+}
+
+/// Innermost first, in the order in which launchers usually nest.
+const LAUNCHERS: [Launcher; 5] = [
+    Launcher {
+        name: "symcoll run",
+        rank: "SYMCOLL_RANK",
+        size: "SYMCOLL_SIZE",
+        local_size: "SYMCOLL_SIZE",
+        job: &["SYMCOLL_JOB"],
+        job_wide: 1,
+        first_host: None,
+    },
+    Launcher {
+        name: "torchrun",
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        local_size: "LOCAL_WORLD_SIZE",
+        // The run id may be the text "none", but only one job at a time holds the store's port.
+        job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+        // A node that has joined late has restarted less often.
+        job_wide: 3,
+        first_host: Some("MASTER_ADDR"),
+    },
+    Launcher {
+        name: "Open MPI",
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
+        job: &["PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"],
+        job_wide: 1,
+        first_host: None,
+    },
+    Launcher {
+        name: "Hydra",
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        local_size: "MPI_LOCALNRANKS",
+        job: &[],
+        job_wide: 0,
+        first_host: None,
+    },
+    Launcher {
+        name: "srun",
+        rank: "SLURM_PROCID",
+        // A batch script has a SLURM_PROCID too, but only a step has this.
+        size: "SLURM_STEP_NUM_TASKS",
+        // Text such as "2(x3)" where there are several nodes.
+        local_size: "SLURM_STEP_TASKS_PER_NODE",
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        job_wide: 2,
+        first_host: Some("SLURM_STEP_NODELIST"),
+    },
+];
+
+/// Variables that launchers give each rank, and that are not enough to start a job from. After each
+/// come those that would give the job's size.
+const RANK_HINTS: [(&str, &[&str]); 9] = [
+    ("PMIX_RANK", &["PMIX_SIZE", "OMPI_APP_CTX_NUM_PROCS"]),
+    ("PMI_RANK", &["PMI_SIZE"]),
+    ("PMI_ID", &["PMI_SIZE"]),
+    ("PALS_RANKID", &["PMI_SIZE"]),
+    ("ALPS_APP_PE", &["PMI_SIZE"]),
+    ("FLUX_TASK_RANK", &["FLUX_JOB_SIZE"]),
+    ("JSM_NAMESPACE_RANK", &["JSM_NAMESPACE_SIZE"]),
+    ("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"]),
+    ("HOROVOD_RANK", &["HOROVOD_SIZE"]),
+];
+
+/// Variables that a single process may have too, each with the least value that shows a second rank.
+const COUNT_HINTS: [(&str, usize); 10] = [
+    ("SYMCOLL_RANK", 1),
+    ("SYMCOLL_SIZE", 2),
+    ("RANK", 1),
+    ("LOCAL_RANK", 1),
+    ("WORLD_SIZE", 2),
+    ("LOCAL_WORLD_SIZE", 2),
+    ("OMPI_COMM_WORLD_RANK", 1),
+    ("OMPI_COMM_WORLD_SIZE", 2),
+    ("PMI_SIZE", 2),
+    ("SLURM_PROCID", 1),
+];
+
+/// Refuses to be a world of one if the environment shows other ranks. Every collective would
+/// succeed, on this rank's data alone. `known` is a launcher that says there is only one rank: it is
+/// believed unless the other launcher is nearer to this process.
+fn refuse_unknown_launcher(known: Option<&Launcher>) -> Result<()> {
+    let is_single = |sizes: &[&str]| sizes.iter().any(|size| number(size) == Ok(1));
+    let ranks = RANK_HINTS.iter().filter(|(rank, sizes)| var(rank).is_some() && !is_single(sizes));
+    let counts = COUNT_HINTS.iter().filter(|(name, least)| number(name).is_ok_and(|n| n >= *least));
+    let mut hints = ranks.map(|hint| hint.0).chain(counts.map(|hint| hint.0));
+    let is_nearest = |hint: &&str| {
+        known.is_none_or(|known| Ancestor::without(&[hint]).depth < known.ancestor().depth)
+    };
+    let Some(hint) = hints.find(is_nearest) else { return Ok(()) };
+    Err(Error::Setting(format!(
+        "{hint}={} shows a launcher whose job symcoll cannot read. Set SYMCOLL_RANK, SYMCOLL_SIZE \
+         and SYMCOLL_JOB (one random text for all ranks), and across hosts {RENDEZVOUS}. To run \
+         alone, set SYMCOLL_RANK=0 and SYMCOLL_SIZE=1",
+        var(hint).unwrap_or_default()
+    )))
+}
+
+impl Launcher {
+    /// The launcher nearest to this process, if one started it.
+    pub fn detect() -> Option<&'static Self> {
+        let present = |launcher: &&Self| var(launcher.rank).and(var(launcher.size)).is_some();
+        // `srun --mpi=pmi2` sets Hydra's variables too, all but this one.
+        let is_slurm = var("SLURM_STEP_NUM_TASKS").is_some() && var("MPI_LOCALNRANKS").is_none();
+        let candidates =
+            LAUNCHERS.iter().filter(|launcher| !(is_slurm && launcher.name == "Hydra"));
+        candidates.filter(present).min_by_key(|launcher| launcher.ancestor().depth)
+    }
+
+    /// This process's identity: from its launcher, or else as the only rank of a new job.
+    pub fn identity() -> Result<Identity> {
+        static ROUNDS: AtomicU64 = AtomicU64::new(0);
+        let Some(launcher) = Self::detect() else {
+            refuse_unknown_launcher(None)?;
+            return Identity::new(JobId::random()?, 0, 1);
+        };
+        let (rank, size) = (number(launcher.rank)?, number(launcher.size)?);
+        if size == 1 && launcher.rank != "SYMCOLL_RANK" {
+            refuse_unknown_launcher(Some(launcher))?;
+        }
+        let (job, venue) = match launcher.venue(size)? {
+            // An id of symcoll's own is a secret already. Anyone can work out another launcher's.
+            Some(venue) if launcher.job == ["SYMCOLL_JOB"] && var("SYMCOLL_JOB").is_some() => {
+                (launcher.job_id(), Some(venue))
+            }
+            Some(venue) => {
+                let label = Some(launcher.label(&venue)?);
+                (
+                    JobId::with_secret(label.as_deref().unwrap_or_default())?,
+                    Some(Venue { label, ..venue }),
+                )
+            }
+            None => (launcher.job_id(), None),
+        };
+        let mut identity = Identity::new(job, rank, size).map_err(|error| {
+            Error::Setting(format!("{}={rank}, {}={size}: {error}", launcher.rank, launcher.size))
+        })?;
+        identity.round = ROUNDS.fetch_add(1, Relaxed);
+        Ok(venue.into_iter().fold(identity, Identity::across_hosts))
+    }
+
+    /// Where the job meets, unless it is known to be on one host.
+    fn venue(&self, size: usize) -> Result<Option<Venue>> {
+        if let Some(text) = var(RENDEZVOUS) {
+            return text
+                .parse()
+                .map(Some)
+                .map_err(|error| Error::Setting(format!("{RENDEZVOUS}: {error}")));
+        }
+        let host = self.first_host.and_then(var).map(|list| first_in_list(&list));
+        // Someone who sets torchrun's variables by hand often leaves the local size out.
+        let is_local = |host: &String| ["localhost", "127.0.0.1", "::1"].contains(&host.as_str());
+        let spans = match var(self.local_size) {
+            Some(local) => local.parse() != Ok(size),
+            None => size > 1 && !host.iter().all(is_local),
+        };
+        if spans && host.as_deref() == Some("localhost") {
+            return Err(Error::Startup(format!(
+                "the job spans hosts, so rank 0 cannot be at localhost: set {RENDEZVOUS} to its HOST:PORT"
+            )));
+        }
+        let is_forced = size > 1 && Settings::from_env()?.transport == Transport::Fabric;
+        let host = if spans { host } else { Some("127.0.0.1".into()) };
+        Ok((spans || is_forced).then(|| Venue { host, ..Venue::default() }))
+    }
+
+    /// What tells the job from the user's others, on every host.
+    fn label(&self, venue: &Venue) -> Result<String> {
+        let mut parts = Vec::from_iter(self.job[..self.job_wide].iter().copied().filter_map(var));
+        // Hydra's proxies all call back to one port of its mpiexec.
+        let command = fs::read_to_string(format!("/proc/{}/cmdline", self.ancestor().pid))
+            .unwrap_or_default();
+        parts.extend(
+            command
+                .split('\0')
+                .skip_while(|&word| word != "--control-port")
+                .nth(1)
+                .map(String::from),
+        );
+        if parts.is_empty() && venue.host.is_none() {
+            return Err(Error::Startup(format!(
+                "the job spans hosts, and {} does not say where rank 0 is: set {RENDEZVOUS} to its HOST:PORT",
+                self.name
+            )));
+        }
+        Ok(parts.join(" "))
+    }
+
+    fn job_id(&self) -> JobId {
+        let parts: Vec<_> = self.job.iter().copied().filter_map(var).collect();
+        if parts.is_empty() {
+            return format!("{} {}", self.name, self.ancestor().pid).into();
+        }
+        parts.join(" ").into()
+    }
+
+    /// The launcher's own process.
+    fn ancestor(&self) -> Ancestor {
+        Ancestor::without(&[&[self.rank, self.size], self.job].concat())
+    }
+}
+
+struct Ancestor {
+    pid: u32,
+    depth: usize,
+}
+
+impl Ancestor {
+    /// The nearest ancestor that does not share this process's `variables`, past any wrapper scripts.
+    fn without(variables: &[&str]) -> Self {
+        let ours: Vec<_> = variables
+            .iter()
+            .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)))
+            .collect();
+        let shares = |pid: u32| {
+            let environ = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            ours.iter().all(|entry| environ.split(|&byte| byte == 0).any(|e| e == entry.as_bytes()))
+        };
+        let mut ancestor = Ancestor { pid: std::os::unix::process::parent_id(), depth: 0 };
+        while shares(ancestor.pid)
+            && let Some(pid) = parent_of(ancestor.pid)
+        {
+            ancestor = Ancestor { pid, depth: ancestor.depth + 1 };
+        }
+        ancestor
+    }
+}
+
+fn parent_of(pid: u32) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+}
+
+fn var(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+fn number(name: &str) -> Result<usize> {
+    let text = var(name).unwrap_or_default();
+    text.parse().map_err(|_| Error::Setting(format!("{name}={text:?}: expected a whole number")))
+}

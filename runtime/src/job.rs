@@ -1,0 +1,70 @@
+//! One rank's share of a job: the heap, the roster of all ranks, and the cores.
+
+use std::sync::{Arc, Mutex};
+
+use symcoll_core::executor::Platform;
+use symcoll_core::{Result, Settings};
+
+use crate::memory::{CopyPool, Heap, Mapping, Reservation, Source};
+use crate::process::ProcessEntry;
+use crate::wait_policy::WaitPolicy;
+
+/// How many bytes each member keeps for a team that has so many members on its host.
+pub type TeamBytes = fn(usize) -> usize;
+
+/// Wakes the threads of one rank that wait on its windows or pipes.
+pub struct Waker {
+    pub(crate) process_table: Arc<Mapping>,
+    pub(crate) local_rank: usize,
+}
+
+impl Waker {
+    /// Call it after the store that they may be waiting for.
+    pub fn ring(&self) {
+        row(&self.process_table, self.local_rank).doorbell.ring();
+    }
+}
+
+/// One rank's share of a job.
+pub struct Job {
+    /// This rank's settings.
+    pub settings: Settings,
+    /// What all ranks choose algorithms by.
+    pub platform: Platform,
+    /// Its place among the job's ranks on this host.
+    pub(crate) local_rank: usize,
+    pub(crate) world_rank: usize,
+    pub(crate) team_bytes: TeamBytes,
+    pub(crate) heap: Arc<Heap>,
+    /// Its threads for large copies.
+    pub copy_pool: CopyPool,
+    pub(crate) wait_policy: WaitPolicy,
+    /// Bytes in the last-level cache.
+    pub last_cache: usize,
+    /// Scratch buffers that no collective across hosts is using.
+    pub scratch: Mutex<Vec<Vec<u8>>>,
+    pub(crate) process_table: Arc<Mapping>,
+}
+
+impl Job {
+    /// Sets aside this rank's part of an allocation among `members` ranks.
+    pub fn reserve(&self, bytes: usize, members: usize) -> Result<Reservation> {
+        self.heap.reserve(bytes, members)
+    }
+
+    /// The offset of `bytes` in this rank's heap, if they are there and peers see the same pages.
+    #[inline]
+    pub fn locate(&self, bytes: Source) -> Option<usize> {
+        self.heap.locate(bytes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn process(&self, rank: usize) -> &ProcessEntry {
+        row(&self.process_table, rank)
+    }
+}
+
+#[inline(always)]
+pub(crate) fn row(process_table: &Mapping, rank: usize) -> &ProcessEntry {
+    process_table.region().get(rank * size_of::<ProcessEntry>())
+}

@@ -1,0 +1,107 @@
+//! Puts, gets and atomics on one part of a block, from this host or on behalf of another.
+
+use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use bytemuck::pod_read_unaligned as word;
+use symcoll_core::{Atomic, Update};
+
+use super::{Block, CopyPool, Region, Source};
+
+/// The caller has checked each offset.
+impl Block {
+    /// Copies `source` to the part of `local_rank`.
+    pub fn write(&self, local_rank: usize, offset: usize, source: &[u8]) {
+        self.write_with(None, local_rank, offset, source);
+    }
+
+    /// Fills `target` from the part of `local_rank`.
+    pub fn read(&self, local_rank: usize, offset: usize, target: &mut [u8]) {
+        let bytes = self.region(local_rank).part(offset, target.len());
+        Region::writable(target).copy_from(bytes.source());
+    }
+
+    /// [`Self::write`], on the threads of `copy_pool` if that is worthwhile.
+    #[inline(always)]
+    pub fn write_with(
+        &self,
+        copy_pool: Option<&CopyPool>,
+        local_rank: usize,
+        offset: usize,
+        source: &[u8],
+    ) {
+        let bytes = self.region(local_rank).part(offset, source.len());
+        // One element goes in one store, so that a wait on it never sees half, or sees it twice.
+        match (source.len(), bytes.is_word(), copy_pool) {
+            (1, true, _) => bytes.store(source[0].into()),
+            (2, true, _) => bytes.store(word::<u16>(source).into()),
+            (4, true, _) => bytes.store(word::<u32>(source).into()),
+            (_, true, _) => bytes.store(word(source)),
+            (_, false, Some(copy_pool)) => copy_pool.copy(bytes, Source::readable(source)),
+            (_, false, None) => bytes.copy_from(Source::readable(source)),
+        }
+    }
+
+    /// Applies an atomic operation to the part of `local_rank`, and returns the earlier value.
+    #[inline(always)]
+    pub fn update<T: Atomic>(
+        &self,
+        local_rank: usize,
+        offset: usize,
+        update: Update<T>,
+        order: Ordering,
+    ) -> T {
+        let region = self.region(local_rank);
+        macro_rules! on {
+            ($atomic:ty) => {{
+                let word: &$atomic = region.get(offset);
+                let bits = |value: T| value.to_word() as _;
+                let change = |with: fn(T, T) -> T, operand: T| {
+                    let next = |old| Some(bits(with(T::from_word(u64::from(old)), operand)));
+                    word.fetch_update(order, reading(order), next).unwrap_or_else(|seen| seen)
+                };
+                u64::from(match update {
+                    Update::Load => word.load(reading(order)),
+                    Update::Store(value) => {
+                        word.store(bits(value), writing(order));
+                        bits(value)
+                    }
+                    Update::Exchange(value) => word.swap(bits(value), order),
+                    Update::CompareExchange { expected, new } => word
+                        .compare_exchange(bits(expected), bits(new), order, reading(order))
+                        .unwrap_or_else(|seen| seen),
+                    Update::Add(value) if T::DTYPE.is_integer() => {
+                        word.fetch_add(bits(value), order)
+                    }
+                    Update::Add(value) => change(T::plus, value),
+                    Update::Min(value) => change(T::least, value),
+                    Update::Max(value) => change(T::greatest, value),
+                    Update::And(value) => word.fetch_and(bits(value), order),
+                    Update::Or(value) => word.fetch_or(bits(value), order),
+                    Update::Xor(value) => word.fetch_xor(bits(value), order),
+                })
+            }};
+        }
+        T::from_word(if size_of::<T>() == 4 { on!(AtomicU32) } else { on!(AtomicU64) })
+    }
+}
+
+/// The part of `order` that a load can have.
+#[inline(always)]
+fn reading(order: Ordering) -> Ordering {
+    match order {
+        Release => Relaxed,
+        AcqRel => Acquire,
+        order => order,
+    }
+}
+
+/// The part of `order` that a store can have.
+#[inline(always)]
+fn writing(order: Ordering) -> Ordering {
+    match order {
+        Acquire => Relaxed,
+        AcqRel => Release,
+        order => order,
+    }
+}

@@ -1,0 +1,161 @@
+//! How the survivors of a failed team agree on a new one, without using the old one's ring.
+//!
+//! Each member's `successor` word changes once: it writes the offset of its part of the new team,
+//! or a peer writes that it is evicted. The members whose words hold offsets are the new team, and
+//! every one of them reads the same words.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+
+use symcoll_core::{Cause, Error, Failure, Result};
+
+use crate::Doorbell;
+use crate::memory::Reservation;
+use crate::wait::{Clock, WaitContext};
+use crate::{CallSite, Group, Member, Survivors};
+
+impl Group {
+    /// The team of the members that call this, rather than die, leave or outlast the timeout.
+    pub fn shrink(self: &Arc<Self>) -> Result<Arc<Self>> {
+        if self.is_inherited() {
+            return Err(Error::Forked);
+        }
+        let rank = self.rank();
+        self.interrupt_calls();
+
+        // The number of survivors is not known yet, and the layout's size does not grow evenly.
+        let sizes = (1..=self.local_size()).map(|size| ((self.job.team_bytes)(size), size));
+        let reservation = self.reserve_team(sizes.max().map_or(1, |(_, size)| size));
+        let reservation = reservation.map_err(|error| self.shortage(rank, &error));
+        if let Some(remote) = self.remote() {
+            // Peers wait for this rank until it answers or retires.
+            let reservation = reservation.inspect_err(|_| self.raise(Member::RETIRED))?;
+            let (id, survivors) = remote.shrink(reservation.offset())?;
+            return self.successor(reservation, id, &survivors);
+        }
+        let member = self.member(rank);
+        let answer = reservation.as_ref().map_or(Member::EVICTED, |own| own.offset() as u64);
+        let is_in_time = member.successor.compare_exchange(0, answer, SeqCst, SeqCst).is_ok();
+        let reservation = reservation?;
+        if !is_in_time {
+            reservation.cancel();
+            return Err(self.shrunk_without());
+        }
+        member.doorbell.ring();
+
+        // Peers count on this rank from here, so if it gives up, it must leave their new team.
+        let start = self.job.heap.region(
+            self.job.local_rank,
+            reservation.offset()..reservation.offset() + size_of::<Member>(),
+        );
+        let shrunk = self.agree_on_successor(reservation);
+        if let (Err(_), Ok(start)) = (&shrunk, start) {
+            start.get::<Member>(0).flags.store(Member::LEFT, SeqCst);
+        }
+        shrunk
+    }
+
+    /// Fails this team and those split from it, so that peers come out of their calls.
+    fn interrupt_calls(self: &Arc<Self>) {
+        let exit_cause =
+            |team: &Self| (0..team.size()).find_map(|peer| team.exit_cause(peer, Member::RETIRED));
+        let cause = exit_cause(self).map_or_else(
+            || "it is shrinking".into(),
+            |exit_cause| format!("it is shrinking, as {exit_cause}"),
+        );
+        let teams = Vec::from_iter(self.teams().iter().filter_map(Weak::upgrade));
+        let is_kin = |team: &&Arc<Self>| {
+            Arc::ptr_eq(team, self)
+                || team.ancestors.iter().any(|above| above.as_ptr() == Arc::as_ptr(self))
+        };
+        for team in teams.iter().filter(is_kin) {
+            let aborted = Cause::Aborted {
+                rank: team.rank(),
+                reason: format!("on team \"{}\" {cause}", self.name()),
+            };
+            team.fail("shrink".into(), exit_cause(team).unwrap_or(aborted));
+        }
+    }
+
+    fn agree_on_successor(&self, reservation: Reservation) -> Result<Arc<Self>> {
+        let undecided = Undecided(self);
+        let mut look = || undecided.evict(|peer| self.exit_cause(peer, Member::RETIRED).is_some());
+        match self.sleep_until(&undecided, &mut look, Clock::start(), &|| Ok(())) {
+            Ok(Some(cause @ Cause::Interrupted { .. })) => {
+                let (call, team) = ("shrink".into(), self.name().into());
+                return Err(Error::Team(Box::new(Failure { call, sequence: None, team, cause })));
+            }
+            _ => undecided.evict(|_| true),
+        };
+
+        let offset = |peer| {
+            Some(self.member(peer).successor.load(SeqCst)).filter(|&at| at != Member::EVICTED)
+        };
+        let survivors = Vec::from_iter(
+            (0..self.size()).filter_map(|peer| Some((peer, offset(peer)? as usize))),
+        );
+        self.successor(reservation, 0, &survivors)
+    }
+
+    #[allow(unsafe_code)]
+    fn successor(
+        &self,
+        reservation: Reservation,
+        id: u64,
+        survivors: &Survivors,
+    ) -> Result<Arc<Self>> {
+        if survivors.iter().all(|survivor| survivor.0 != self.rank()) {
+            reservation.cancel();
+            return Err(self.shrunk_without());
+        }
+        let part = |&(rank, offset): &(usize, usize)| {
+            Some((self.host_rank(self.local_rank_of(rank)?), offset))
+        };
+        let parts = Vec::from_iter(survivors.iter().filter_map(part));
+        // SAFETY: each survivor gave the offset that it had reserved for the new team.
+        let block = unsafe { reservation.into_block(&parts) }?.with_key(id);
+        let members = Vec::from_iter(survivors.iter().map(|survivor| survivor.0));
+        Ok(self.derive(block, &members, format!("{}/shrunk", self.name()), self.ancestors.clone()))
+    }
+
+    /// The error for `rank`, which could not reserve memory as `what` says.
+    pub fn shortage(&self, rank: usize, what: &dyn std::fmt::Display) -> Error {
+        Error::Exhausted(format!("on team \"{}\", rank {rank} {what}", self.name()))
+    }
+
+    fn shrunk_without(&self) -> Error {
+        Error::Invalid(format!("shrink: team \"{}\" has shrunk without this call", self.name()))
+    }
+}
+
+/// The members whose words are still zero.
+struct Undecided<'a>(&'a Group);
+
+impl Undecided<'_> {
+    /// Evicts those that `is_lost`, and says whether all are decided.
+    fn evict(&self, is_lost: impl Fn(usize) -> bool) -> bool {
+        for peer in self.awaited().into_iter().filter(|&peer| is_lost(peer)) {
+            let _ =
+                self.0.member(peer).successor.compare_exchange(0, Member::EVICTED, SeqCst, SeqCst);
+        }
+        self.awaited().is_empty()
+    }
+}
+
+impl WaitContext for Undecided<'_> {
+    fn site(&self) -> CallSite {
+        "shrink".into()
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.0.member(self.awaited().first().copied().unwrap_or(0)).doorbell
+    }
+
+    fn awaited(&self) -> Vec<usize> {
+        (0..self.0.size()).filter(|&peer| self.0.member(peer).successor.load(SeqCst) == 0).collect()
+    }
+
+    fn peer_error(&self) -> Option<Cause> {
+        None
+    }
+}

@@ -1,0 +1,46 @@
+//! Watches a wait that a device makes, and that cannot itself ask whether its peers are alive.
+
+use std::time::Duration;
+
+use symcoll_core::{Cause, log};
+
+use crate::wait::Clock;
+use crate::{CallSite, Group};
+
+/// What the last look at a waiting stream showed.
+#[derive(Default)]
+pub struct StallDetector {
+    clock: Option<Clock>,
+    has_warned: bool,
+    /// Whom it was waiting for, and why that could not end.
+    peer_error: Option<(Option<usize>, Cause)>,
+}
+
+impl StallDetector {
+    /// Takes in one more look, which found the stream waiting for each of `awaited`: a rank, or
+    /// `None` for any. It fails the team if the wait cannot end, and returns how long it has lasted.
+    pub fn review(&mut self, group: &Group, site: CallSite, awaited: &[Option<usize>]) -> Duration {
+        if site.sequence.is_some() && (self.clock.is_some() || !awaited.is_empty()) {
+            group.publish_wait(&Vec::from_iter(awaited.iter().flatten().copied()));
+        }
+        if awaited.is_empty() {
+            *self = Self::default();
+            return Duration::ZERO;
+        }
+        // A rank may have signalled just before it went, so the wait must outlast a second look.
+        if let Some((_, cause)) = self.peer_error.take().filter(|(peer, _)| awaited.contains(peer))
+        {
+            group.fail(site, cause);
+        }
+        self.peer_error =
+            awaited.iter().find_map(|&peer| Some((peer, group.local_peer_error(peer)?)));
+
+        let (clock, settings) = (self.clock.get_or_insert_with(Clock::start), &group.job.settings);
+        clock.tick();
+        let is_due = clock.waited >= settings.warn_after && settings.log >= log::Level::Warn;
+        if is_due && !std::mem::replace(&mut self.has_warned, true) {
+            group.warn(site, awaited.iter().flatten().copied().collect(), clock.waited);
+        }
+        clock.waited
+    }
+}

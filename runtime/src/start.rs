@@ -1,0 +1,103 @@
+//! Joins the ranks of one host into a job.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use symcoll_core::executor::{Platform, SCRATCH};
+use symcoll_core::{Error, Result, Settings, zeroed};
+use symcoll_kernels::Processor;
+
+use crate::bootstrap::{Identity, Meeting};
+use crate::host::cores;
+use crate::job::row;
+use crate::liveness::LivenessFutex;
+use crate::memory::{CopyPool, Heap, Mapping, SharedFile};
+use crate::process::ProcessEntry;
+use crate::wait_policy::WaitPolicy;
+use crate::{Group, Job, Placement, TeamBytes, Waker};
+
+/// Meets the other ranks, and returns the team that holds them all.
+///
+/// With a `placement`, `identity` covers only the ranks of this host.
+#[allow(unsafe_code)]
+pub fn join(
+    identity: &Identity,
+    settings: Settings,
+    placement: Option<Placement>,
+    team_bytes: TeamBytes,
+) -> Result<Arc<Group>> {
+    let (rank, size) = (identity.rank(), identity.size());
+    let world_rank = placement.as_ref().map_or(rank, |placement| placement.rank);
+    let process_table_bytes = 0..size * size_of::<ProcessEntry>();
+    let lacking = |what: &'static str| {
+        move |error: io::Error| Error::Exhausted(format!("rank {world_rank} needs {what}: {error}"))
+    };
+    let (mut meeting, file) = Meeting::join(identity, &settings, || {
+        let file = SharedFile::create().map_err(lacking("1 more file descriptor"))?;
+        file.commit(process_table_bytes.clone()).map_err(lacking("shared memory"))?;
+        Ok(file.into())
+    })?;
+    let file = Arc::new(SharedFile::from(file));
+    let (first_cache, last_cache) = cores::caches();
+
+    let short_of = |error: Error| Error::Exhausted(format!("rank {world_rank} {error}"));
+    let (process_table, heap, reservation, scratch) = meeting.agree((|| {
+        let scratch = placement.as_ref().map(|_| zeroed(SCRATCH)).transpose().map_err(short_of)?;
+        let process_table =
+            Arc::new(Mapping::new(&file, process_table_bytes).map_err(lacking("address space"))?);
+        let liveness =
+            LivenessFutex::start(Arc::clone(&process_table), rank * size_of::<ProcessEntry>())
+                .map_err(lacking("a thread with a robust futex"))?;
+        let ranks = Arc::clone(&process_table);
+        // Peers reuse what an ended rank held, so this one has not ended while it holds any block.
+        let has_ended = Box::new(move |rank| {
+            let _alive = &liveness;
+            row(&ranks, rank).has_ended()
+        });
+        let heap = Arc::new(Heap::new(file, rank, size, settings.memory_limit, has_ended));
+        let reservation = heap.reserve(team_bytes(size), size).map_err(short_of)?;
+        row(&process_table, rank).fill(&settings, reservation.offset(), first_cache);
+        Ok((process_table, heap, reservation, scratch))
+    })())?;
+
+    let rows = Vec::from_iter((0..size).map(|rank| row(&process_table, rank)));
+    let parts = Vec::from_iter(rows.iter().map(|row| row.world.load(Relaxed) as usize).enumerate());
+    let mut shared = settings.shared().into_iter().zip(&rows[0].agreed);
+    let block =
+        meeting.agree(match shared.find(|((_, ours), its)| *ours != its.load(Relaxed)) {
+            Some(((name, _), _)) => {
+                Err(Error::Setting(format!("{name} differs between ranks 0 and {rank}")))
+            }
+            // SAFETY: each rank wrote the offset of its part of the world to its own entry.
+            None => unsafe { reservation.into_block(&parts) },
+        })?;
+
+    let shares = cores::shares(&Vec::from_iter(rows.iter().map(|row| row.allowed_cores())));
+    let platform = Platform {
+        oversubscribed: shares.iter().any(|&share| share < 1.0),
+        first_cache: rows[0].first_cache.load(Relaxed) as usize,
+        forced: settings.algorithm,
+    };
+    // This also heeds a control group's quota.
+    let usable = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = settings.threads.unwrap_or((shares[rank] as usize).clamp(1, usable));
+    let job = Job {
+        copy_pool: CopyPool::new(Processor::detect(settings.simd), threads),
+        wait_policy: WaitPolicy::new(platform.oversubscribed, shares[rank]),
+        scratch: Mutex::new(Vec::from_iter(scratch)),
+        team_bytes,
+
+        settings,
+        platform,
+        local_rank: rank,
+        world_rank,
+        heap,
+        last_cache,
+        process_table,
+    };
+    let bell = || Waker { process_table: Arc::clone(&job.process_table), local_rank: rank };
+    placement.iter().try_for_each(|placement| placement.network.start(bell()))?;
+    let world_size = placement.as_ref().map_or(size, |placement| placement.hosts.size());
+    Ok(Group::world(job, placement, block, world_size))
+}
