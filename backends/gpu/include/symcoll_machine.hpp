@@ -145,7 +145,9 @@ template <Scope S, class W> SYMCOLL_INLINE W compare_exchange(W *at, W expected,
 
 SYMCOLL_INLINE void sync_wavefront() { __syncwarp(); }
 
-SYMCOLL_INLINE void trap() { asm volatile("trap;"); }
+// If two processes on one GPU trap at about the same time, the driver can miss one, whose kernel then
+// never ends. It does not miss a page fault, so this stores to address zero first.
+SYMCOLL_INLINE void trap() { asm volatile("st.volatile.global.u32 [%0], 0; fence.sc.sys; trap;" :: "l"(0ull) : "memory"); }
 
 SYMCOLL_INLINE u64 nanoseconds() {
     u64 now;

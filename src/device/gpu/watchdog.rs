@@ -75,7 +75,7 @@ impl Monitor {
         })
     }
 
-    /// The driver's own error will say only that a launch failed.
+    /// The driver's own error will say only that a kernel faulted.
     fn log_before_trap(&self, error: &Error) {
         let mut has_logged = lock(&self.has_logged);
         if self.status.trap.load(Acquire) == Status::TRAP_PENDING {
