@@ -1,8 +1,8 @@
 //! Collectives that do not block: a queue of calls, and whichever thread is free to make them.
 //!
-//! The engine is the right to make a team's calls, and it moves. It goes to the queue with the
-//! first call that is started, and a blocking call takes it back once the queue is empty. So calls
-//! keep their order, and a program that starts none never meets a lock.
+//! Only the holder of a team's engine can make its collective calls. The engine moves to the queue
+//! with the first call that is started, and a blocking call takes it back once the queue is empty.
+//! So calls keep their order, and a program that starts none never takes a lock.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -89,7 +89,8 @@ impl Background {
         Ok(queue)
     }
 
-    /// Waits for `look`. A waiter runs tasks itself if it can, which saves waking the helper.
+    /// Waits for `look`. A waiter runs tasks itself if it can, which saves waking the progress
+    /// thread.
     fn work_until<R>(&self, mut look: impl FnMut(&mut Queue) -> Option<R>) -> Result<R> {
         let group = &self.group;
         if group.is_inherited() {
@@ -132,7 +133,8 @@ impl<R: Send> Pending<R> for Started<R> {
     fn wait(&mut self) -> Result<R> {
         let background = &self.background;
         let result = background.work_until(|_| lock(&self.result).take())?;
-        // The helper may have found this thread at work and gone, with later tasks still queued.
+        // The progress thread may have found the engine in use here and gone to sleep, with later
+        // tasks still queued.
         if !lock(&background.queue).tasks.is_empty() {
             background.progress_thread.wake(background, Background::run_all)?;
         }

@@ -94,7 +94,8 @@ collectives! {
     fn reduce_scatter_in_place;
     reduce_scatter_bytes(op: Op) => Collective::ReduceScatter(op);
 
-    /// [`Self::reduce_scatter`] with uneven blocks, packed in rank order: rank `j` gets `counts[j]`.
+    /// [`Self::reduce_scatter`] with uneven blocks, packed in rank order: rank `j` gets
+    /// `counts[j]`.
     fn reduce_scatterv;
     /// [`Self::reduce_scatterv`], with the result replacing this rank's block of `buffer`.
     fn reduce_scatterv_in_place;

@@ -95,7 +95,8 @@ impl Context {
     }
 
     /// For a binding whose threads can share a team: claims it for one collective call. If another
-    /// thread has it, the team fails, since the two calls could be in another order on another rank.
+    /// thread has it, the team fails, since the two calls could be in another order on another
+    /// rank.
     #[inline(always)]
     pub fn begin_exclusive_call(&self) -> Result<ExclusiveCall<'_>> {
         self.try_begin_exclusive_call().ok_or_else(|| self.group.fail_concurrent_calls())
@@ -116,8 +117,8 @@ impl Context {
         self.group.lock(call, mutex)
     }
 
-    /// Makes an exit of this process with status 0 a clean shutdown. With any other, its peers count
-    /// it as dead. It is for a runtime that may not close its teams.
+    /// Makes an exit of this process with status 0 a clean shutdown. With any other, its peers
+    /// count it as dead. It is for a runtime that may not close its teams.
     pub fn expect_exit(&self) {
         self.group.expect_exit();
     }

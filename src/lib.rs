@@ -46,7 +46,8 @@ mod window;
 pub mod device;
 
 /// What a backend of your own needs. Implement [`OneSided`](backend::OneSided), and
-/// [`Composed`](backend::Composed) runs every collective on it. `examples/minimal_backend` shows how.
+/// [`Composed`](backend::Composed) runs every collective on it. `examples/minimal_backend` shows
+/// how.
 pub mod backend {
     pub use symcoll_collectives::Composed;
     pub use symcoll_core::{Condition, OneSided, Remote};

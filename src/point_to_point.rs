@@ -1,4 +1,5 @@
-//! Drives a team's mailbox: from whichever thread waits, and from a helper when none does.
+//! Makes progress on a team's sends and receives: on whichever thread waits for one, and on a
+//! progress thread when none does.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -37,7 +38,8 @@ pub(crate) struct PointToPoint {
     state: Mutex<State>,
     progress_thread: ProgressThread<Self>,
     has_progress_thread: AtomicBool,
-    /// Threads that are driving the mailbox. While there are any, the helper keeps out of the way.
+    /// Threads that are waiting for a message, and so making progress. While there are any, the
+    /// progress thread sleeps.
     waiters: AtomicUsize,
     /// By peer and tag, the calls of `subteam_among` that have listed it.
     subteam_turns: Mutex<BTreeMap<(usize, u64), usize>>,
@@ -108,7 +110,7 @@ impl PointToPoint {
         id
     }
 
-    /// Moves what can move now, and leaves the rest to the helper.
+    /// Makes what progress it can now, and leaves the rest to the progress thread.
     pub fn dispatch(self: &Arc<Self>) -> Result<()> {
         let is_idle = self.advance(&mut Borrowed::default(), |tag_matcher| {
             (!tag_matcher.is_busy()).then_some(())
@@ -193,7 +195,8 @@ impl PointToPoint {
         }
         let State { tag_matcher, fifos, owned, orphans } = &mut *lock(&self.state);
         loop {
-            // Once the team has failed, a blocking call may have returned with its ticket queued.
+            // Once the team has failed, a blocking call may have returned with its request still
+            // queued.
             let moved = self
                 .group
                 .check()
@@ -215,7 +218,8 @@ impl PointToPoint {
     fn make_progress(this: &Arc<Self>) {
         let is_abandoned = || Arc::strong_count(this) == 1;
         this.group.idle_local(|| {
-            // Cleared under the lock, so that whoever submits next summons the helper again.
+            // Cleared under the lock, so that whoever submits next summons the progress thread
+            // again.
             let retire = |tag_matcher: &mut TagMatcher| {
                 (!tag_matcher.is_busy()).then(|| this.has_progress_thread.store(false, SeqCst))
             };

@@ -1,4 +1,4 @@
-//! A thread that carries an object's work on while its owner computes.
+//! A thread that makes progress on an object's work while its owner computes.
 
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};

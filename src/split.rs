@@ -64,8 +64,8 @@ impl Team {
     /// team fails, if it has not, and so do those split from it. Their buffers work on the new
     /// team; their windows can only be read locally.
     ///
-    /// Across hosts, members that are cut off or silent may be shrinking too. The callers then get a
-    /// team only if they outnumber those, or are as many and include the lowest rank.
+    /// Across hosts, members that are cut off or silent may be shrinking too. The callers then get
+    /// a team only if they outnumber those, or are as many and include the lowest rank.
     pub fn shrink(&self) -> Result<Team> {
         Ok(Team::new(self.group.shrink()?))
     }
@@ -78,14 +78,16 @@ impl Context {
     pub fn subteam_among(&self, ranks: &[usize], tag: u64) -> Result<Team> {
         let absent =
             || Error::Invalid(format!("subteam: rank {} is not on its own list", self.rank()));
-        // Only the listed ranks take part, so a call's place in the order is counted for each of them.
+        // Only the listed ranks take part, so a call's place in the order is counted for each of
+        // them.
         let listed = BTreeSet::from_iter(ranks.iter().copied());
         let turns = BTreeMap::from_iter(
             listed.into_iter().map(|rank| (rank, self.p2p.next_subteam_turn(rank, tag))),
         );
         self.check_members(ranks)?;
         ranks.contains(&self.rank()).then_some(()).ok_or_else(absent)?;
-        // A report says where to write, so no stray message with this tag may pass for one.
+        // A report gives an offset to write to, so a stray message with this tag must not be taken
+        // for one.
         let round = Cell::new(0);
         let gather = |own: &[Report]| {
             let round = round.replace(round.get() + 1);

@@ -88,7 +88,8 @@ impl Team {
     /// Gives a call with bad arguments its place in the order, so that no peer pairs its own call
     /// with this rank's next one. If all ranks refuse alike, the team goes on.
     ///
-    /// A binding calls this for a collective that it turns down itself. It returns the error to give.
+    /// A binding calls this for a collective that it turns down itself. It returns the error to
+    /// give.
     #[cold]
     pub fn refuse(&self, error: Error) -> Error {
         self.with_engine(|engine| Ok(engine.refuse(error))).unwrap_or_else(|failure| failure)

@@ -35,7 +35,7 @@ pub struct Memory {
     pub(crate) group: Arc<Group>,
     pub(crate) block: Arc<Block>,
     bytes: usize,
-    /// What keeps other hosts serving it, if the team spans any.
+    /// This rank's reference to the window on other hosts, if the team spans any.
     _hold: Option<Arc<dyn Any + Send + Sync>>,
     /// Counts the searches of this window, so that each starts somewhere else.
     pub(crate) searches: Arc<AtomicU64>,
@@ -122,8 +122,8 @@ impl<T: Element> Window<T> {
             .cast())
     }
 
-    /// Where `rank`'s copy is in this process, if it is on this host. Unlike [`Self::peer_ptr`], this
-    /// is only for comparing addresses: a forked child gets no copy of it.
+    /// Where `rank`'s copy is in this process, if it is on this host. Unlike [`Self::peer_ptr`],
+    /// this is only for comparing addresses: a forked child gets no copy of it.
     #[inline]
     pub fn peer_address(&self, rank: usize) -> Option<usize> {
         let local_rank =
@@ -131,8 +131,8 @@ impl<T: Element> Window<T> {
         Some(self.memory.block.address(local_rank).addr())
     }
 
-    /// Copies `pages` of the program's own to the start of this rank's copy, and then makes them that
-    /// copy until the result is dropped. A forked child gets them as they were.
+    /// Copies `pages` of the program's own to the start of this rank's copy, and then makes them
+    /// that copy until the result is dropped. A forked child gets them as they were.
     ///
     /// # Safety
     ///
@@ -140,7 +140,7 @@ impl<T: Element> Window<T> {
     /// thread may write them during this call or the drop.
     #[allow(unsafe_code)]
     pub unsafe fn overlay(&self, pages: Range<usize>) -> Result<Overlay> {
-        // SAFETY: the caller vouches for the pages.
+        // SAFETY: the caller guarantees the pages.
         unsafe {
             Overlay::new(Arc::clone(&self.memory.block), self.memory.group.local_rank(), pages)
         }

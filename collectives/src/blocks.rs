@@ -1,4 +1,4 @@
-//! How a buffer divides among ranks, and a block into tiles. All sizes are in bytes.
+//! How a buffer divides among ranks, and a block into chunks. All sizes are in bytes.
 
 use std::ops::Range;
 
@@ -69,14 +69,14 @@ impl Blocks for Uneven {
     }
 }
 
-/// Piece `index` of `whole`, cut into pieces of `length`. Past the end, pieces are empty.
+/// Part `index` of `whole`, cut into parts of `length`. Past the end, parts are empty.
 #[inline(always)]
 pub fn nth_part(whole: Range<usize>, length: usize, index: usize) -> Range<usize> {
     let start = whole.end.min(whole.start + index * length);
     start..whole.end.min(start + length)
 }
 
-/// The size of each of `ranks` shares of `bytes`, in whole cache lines.
+/// The size of each shard, if `bytes` are divided among `ranks` in whole cache lines.
 #[inline(always)]
 pub fn shard_length(bytes: usize, ranks: usize) -> usize {
     bytes.div_ceil(ranks).next_multiple_of(LINE)

@@ -100,16 +100,15 @@ impl<'a> Collective<'a> {
     #[inline(always)]
     pub fn needs(self, count: usize, rank: usize, size: usize) -> Result<Needs> {
         let (kind, is_root) = (self.kind(), self.root().is_none_or(|root| root == rank));
-        let total = |counts: &[usize]| match counts
-            .iter()
-            .try_fold(0usize, |sum, &count| sum.checked_add(count))
-        {
-            Some(total) if counts.len() == size && rank < size => Ok(total),
-            Some(_) => Err(Error::invalid(format_args!(
-                "{kind}: a team of {size} needs {size} counts, not {}",
-                counts.len()
-            ))),
-            None => Err(Error::invalid(format_args!("{kind}: the counts overflow"))),
+        let total = |counts: &[usize]| {
+            if counts.len() != size || rank >= size {
+                let given = counts.len();
+                return Err(Error::invalid(format_args!(
+                    "{kind}: a team of {size} needs {size} counts, not {given}"
+                )));
+            }
+            let total = counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
+            total.ok_or_else(|| Error::invalid(format_args!("{kind}: the counts overflow")))
         };
         let needs = |count, input, output, inner| Ok(Needs { count, input, output, inner });
         let (own, all) = (Some(count), is_root.then_some(count.saturating_mul(size)));

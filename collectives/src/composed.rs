@@ -90,7 +90,8 @@ impl<B: OneSided> Composed<B> {
         Remote { memory: &self.memory, offset }
     }
 
-    /// Waits until `ranks` have posted `call`, and fails the team unless it is the same as this rank's.
+    /// Waits until `ranks` have posted `call`, and fails the team unless it is the same as this
+    /// rank's.
     fn compare(&self, ranks: Range<usize>, call: u64) -> Result<()> {
         self.backend.wait_until_all(&self.memory, &at_least(ranks.clone(), call))?;
         let signature = |rank| self.header(rank, call, 0).map(Signature);

@@ -2,8 +2,8 @@
 //! [`Executor`](symcoll_core::executor::Executor). Programs use the `symcoll` crate instead.
 //!
 //! [`run`] has the algorithms for ranks that all reach each other alike, and [`select`] picks among
-//! them. [`hierarchical`] joins them across hosts. [`Composed`] runs them on any backend that has the
-//! primitives, and [`check`] proves them.
+//! them. [`hierarchical`] joins them across hosts. [`Composed`] runs them on any backend that has
+//! the primitives, and [`check`] proves them.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! The one table that chooses how a collective runs.
+//! Chooses the algorithm of a flat collective, from its size and the platform.
 
 use symcoll_core::executor::{LINE, Platform, SLOTS, chunk_capacity};
 use symcoll_core::{Algorithm, CallKind, Halted};
@@ -22,12 +22,13 @@ pub struct Plan {
     pub in_output: bool,
     /// Bytes that a rank stages in one round.
     pub chunk: usize,
-    /// The part of a tile that is for one peer, where each gets different data.
+    /// The part of a chunk that is for one peer, where each gets different data.
     pub cell: usize,
 }
 
 impl Plan {
-    /// The largest buffer or block that a staged call moves in one round, through packets alone.
+    /// The largest buffer or block that a staged call moves in one round, through eager buffers
+    /// alone.
     pub fn single_chunk(self, kind: CallKind, size: usize) -> usize {
         use CallKind::*;
         match kind {
@@ -41,7 +42,8 @@ impl Plan {
 /// The thresholds of one team, in bytes of [`Call::bytes`].
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
-    /// Going direct or two-shot takes one more meeting. Above this, the saving pays for it.
+    /// Going direct or two-shot takes one more sync. Above this size, the copying saved pays for
+    /// it.
     break_even: usize,
     /// Up to these, a broadcast and a reduce_scatter are staged, even on symmetric memory.
     staged_broadcast: usize,
@@ -56,11 +58,12 @@ pub struct Table {
 impl Table {
     /// The table of a team of `size` ranks.
     pub fn new(platform: Platform, size: usize) -> Self {
-        // What a core copies in the time of a meeting, which is longer if it must switch ranks.
+        // The bytes that a core copies in the time of a sync, which is longer if it takes a context
+        // switch.
         let sync_cost = platform.first_cache / if platform.oversubscribed { 1 } else { 4 };
         let table = Self::with_sync_cost(sync_cost, chunk_capacity(size), platform.forced, size);
-        // Reading a peer's input takes its lines out of that peer's cache, and refilling the input then
-        // costs more than staging would have. Larger inputs have left that cache anyway.
+        // Reading a peer's input takes its lines out of that peer's cache, and refilling the input
+        // then costs more than staging would have. Larger inputs have left that cache anyway.
         let cached =
             if platform.oversubscribed { 0 } else { SLOTS * table.chunk / (size - 1).max(1) };
         Self {
@@ -71,8 +74,8 @@ impl Table {
         }
     }
 
-    /// The table of `size` ranks that each copy `sync_cost` bytes in the time that a meeting takes,
-    /// and stage `chunk` bytes in a round.
+    /// The table of `size` ranks that each copy `sync_cost` bytes in the time of a sync, and put
+    /// `chunk` bytes in a round.
     pub fn with_sync_cost(
         sync_cost: usize,
         chunk: usize,
@@ -82,7 +85,7 @@ impl Table {
         let peers = (size - 1).max(1);
         let cell = chunk / peers / LINE * LINE;
         let break_even = sync_cost / peers;
-        // A sender whose message fits in its packet waits for nobody.
+        // A sender whose message fits in its eager buffer waits for nobody.
         Self {
             break_even,
             staged_broadcast: chunk,
@@ -102,12 +105,13 @@ impl Table {
             Some(forced) => (forced == Algorithm::Direct, forced == Algorithm::TwoShot),
             None => (call.bytes > self.direct_above(kind), call.bytes > self.break_even),
         };
-        // Only ranks that swap their blocks in place would overwrite what a peer has yet to read.
-        let swaps = call.in_place && matches!(kind, CallKind::Alltoall | CallKind::Alltoallv);
-        // Its counts are known only after a first meeting, and then direct is never slower.
+        // A direct alltoall in place would overwrite blocks that a peer has yet to read.
+        let overwrites = call.in_place && matches!(kind, CallKind::Alltoall | CallKind::Alltoallv);
+        // An alltoallv syncs first in any case, to learn the counts. After that, direct is never
+        // slower.
         let direct = direct || (kind == CallKind::Alltoallv && self.forced.is_none());
         Plan {
-            direct: direct && !swaps,
+            direct: direct && !overwrites,
             two_shot,
             in_output: call.bytes < self.in_output,
             chunk: self.chunk,
@@ -115,7 +119,7 @@ impl Table {
         }
     }
 
-    /// The sizes at which every call's choices change: the break-even point, a tile and a piece.
+    /// The sizes at which the choices change: the break-even point, a chunk and a cell.
     pub fn thresholds(&self) -> [usize; 3] {
         [self.break_even, self.chunk, self.cell]
     }

@@ -1,9 +1,10 @@
-//! Tagged send and receive, as a state machine over [`Fifos`].
+//! Matches tagged sends with receives, as a state machine over [`Fifos`].
 //!
-//! A message is a header and then its bytes, or a header that lends symmetric memory to be read in
-//! place. Messages from one rank arrive in order, and each goes to the oldest receive that wants
-//! it. One that nobody wants yet is *kept* on the heap. A pipe is read only while a receive listens
-//! to it or this rank has a send under way, so opposing sends of any size cannot deadlock.
+//! A message is a header followed by its bytes. A large one in symmetric memory is only a header
+//! with a rendezvous handle, through which the receiver reads the sender's buffer. Messages from
+//! one rank arrive in order, and each goes to the oldest matching receive. One that matches none is
+//! *unexpected*, and is buffered on the heap. A FIFO is read whenever a receive is posted for it or
+//! this rank has a send under way, so opposing sends of any size cannot deadlock.
 
 use std::collections::VecDeque;
 
@@ -16,10 +17,10 @@ pub struct RequestId(u64);
 
 /// The memory of the sends and receives that are under way.
 pub trait Storage {
-    /// The bytes of a send, unless they are out of this caller's reach.
+    /// The bytes of a send, or `None` if they belong to another thread's blocking call.
     fn source(&mut self, id: RequestId) -> Option<&[u8]>;
 
-    /// The buffer of a receive, unless it is out of this caller's reach.
+    /// The buffer of a receive, or `None` if it belongs to another thread's blocking call.
     fn target(&mut self, id: RequestId) -> Option<&mut [u8]>;
 }
 
@@ -57,21 +58,21 @@ struct Sending {
     envelope: Envelope,
     /// `None` until the header is out.
     written: Option<usize>,
-    lent: bool,
+    is_rendezvous: bool,
 }
 
-struct Listening {
+struct Receiving {
     id: RequestId,
     source: Option<usize>,
     room: Envelope,
 }
 
-/// A message whose header has come.
+/// A message whose header has arrived.
 struct Arrival {
     source: usize,
     envelope: Envelope,
     handle: Option<RendezvousHandle>,
-    /// Bytes taken from the pipe so far, or `None` once that is all of them.
+    /// Bytes taken from the FIFO so far, or `None` once that is all of them.
     read: Option<usize>,
     receiver: Option<RequestId>,
     /// Where the bytes go if there was no receiver when the header came.
@@ -84,32 +85,32 @@ pub struct TagMatcher {
     issued: u64,
     /// Sends by peer, oldest first.
     sending: Vec<VecDeque<Sending>>,
-    listening: Vec<Listening>,
+    receiving: Vec<Receiving>,
     arrivals: Vec<Arrival>,
     finished: Vec<(RequestId, Receipt)>,
-    /// The pipe to read first, which rotates so that no source is starved.
+    /// The FIFO to read first, which rotates so that no source is starved.
     turn: usize,
 }
 
 impl TagMatcher {
-    /// The mailbox of `rank`, in a team of `size`.
+    /// The tag matcher of `rank`, in a team of `size`.
     pub fn new(rank: usize, size: usize) -> Self {
         let sending = (0..size).map(|_| VecDeque::new()).collect();
-        let (listening, arrivals, finished) = Default::default();
-        Self { rank, issued: 0, sending, listening, arrivals, finished, turn: 0 }
+        let (receiving, arrivals, finished) = Default::default();
+        Self { rank, issued: 0, sending, receiving, arrivals, finished, turn: 0 }
     }
 
     /// Queues a send.
     pub fn send(&mut self, peer: usize, envelope: Envelope) -> RequestId {
         let id = self.id();
-        self.sending[peer].push_back(Sending { id, envelope, written: None, lent: false });
+        self.sending[peer].push_back(Sending { id, envelope, written: None, is_rendezvous: false });
         id
     }
 
     /// Queues a receive from one source, or from any.
     pub fn receive(&mut self, source: Option<usize>, room: Envelope) -> RequestId {
         let id = self.id();
-        self.listening.push(Listening { id, source, room });
+        self.receiving.push(Receiving { id, source, room });
         id
     }
 
@@ -121,7 +122,7 @@ impl TagMatcher {
 
     /// Whether a send or receive has yet to finish.
     pub fn is_busy(&self) -> bool {
-        !self.listening.is_empty()
+        !self.receiving.is_empty()
             || self.next_addressee().is_some()
             || self.arrivals.iter().any(|arrival| arrival.receiver.is_some())
     }
@@ -131,7 +132,7 @@ impl TagMatcher {
         self.sending.iter().position(|queue| !queue.is_empty())
     }
 
-    /// Moves whatever can move without waiting, and says whether anything did.
+    /// Makes whatever progress it can without waiting, and returns whether it made any.
     pub fn advance(
         &mut self,
         fifos: &mut impl Fifos,
@@ -142,8 +143,8 @@ impl TagMatcher {
         for peer in 0..size {
             moved |= self.write(peer, fifos, storage);
         }
-        // What was kept came earlier than anything still in a pipe.
-        if !self.listening.is_empty() {
+        // Unexpected messages arrived before anything that is still in a FIFO.
+        if !self.receiving.is_empty() {
             for index in 0..self.arrivals.len() {
                 self.assign(index, fifos)?;
             }
@@ -182,7 +183,7 @@ impl TagMatcher {
         moved
     }
 
-    /// Reads on from where this pipe's current message stands, or starts its next one.
+    /// Continues the current message from `source`, or starts its next one.
     fn read(
         &mut self,
         source: usize,
@@ -194,15 +195,15 @@ impl TagMatcher {
         let (index, is_new) = match self.arrivals.iter().rposition(current) {
             Some(index) => (index, false),
             None => {
-                let is_heard = self.listening.iter().any(|listening| listening.hears(source));
-                if !((is_sending || is_heard) && self.read_header(source, fifos)?) {
+                let is_awaited = self.receiving.iter().any(|receiving| receiving.accepts(source));
+                if !((is_sending || is_awaited) && self.read_header(source, fifos)?) {
                     return Ok(false);
                 }
                 (self.arrivals.len() - 1, true)
             }
         };
         let moved = self.arrivals[index].read(fifos, storage)? | is_new;
-        // A lender takes the release of its header to mean that its bytes have been copied.
+        // In a rendezvous, releasing the header tells the sender that its bytes have been copied.
         let arrival = &self.arrivals[index];
         if moved && (arrival.handle.is_none() || arrival.read.is_none()) {
             fifos.release(source);
@@ -233,17 +234,17 @@ impl TagMatcher {
         Ok(true)
     }
 
-    /// Gives an arrival to the oldest receive that wants it, and says whether there was one.
+    /// Gives an arrival to the oldest receive that wants it, and returns whether there was one.
     fn assign(&mut self, index: usize, fifos: &mut impl Fifos) -> Result<bool, Halted> {
         let Arrival { source, envelope: sent, receiver: None, .. } = self.arrivals[index] else {
             return Ok(false);
         };
         let wants =
-            |listening: &Listening| listening.hears(source) && listening.room.tag == sent.tag;
-        let Some(position) = self.listening.iter().position(wants) else {
+            |receiving: &Receiving| receiving.accepts(source) && receiving.room.tag == sent.tag;
+        let Some(position) = self.receiving.iter().position(wants) else {
             return Ok(false);
         };
-        let Listening { id, room, .. } = self.listening.remove(position);
+        let Receiving { id, room, .. } = self.receiving.remove(position);
         if sent.element != room.element || sent.bytes > room.bytes {
             return Err(fifos.fail(Cause::mismatch(
                 (source, format_args!("send of {sent}")),
@@ -292,17 +293,17 @@ impl std::fmt::Display for Envelope {
     }
 }
 
-impl Listening {
-    fn hears(&self, source: usize) -> bool {
+impl Receiving {
+    fn accepts(&self, source: usize) -> bool {
         self.source.is_none_or(|wanted| wanted == source)
     }
 }
 
 impl Sending {
-    /// Writes what fits, and says whether the caller may have its bytes back.
+    /// Writes what fits, and returns whether the caller may have its bytes back.
     fn write(&mut self, peer: usize, bytes: &[u8], fifos: &mut impl Fifos) -> bool {
         if self.written.is_none() {
-            let handle = fifos.lend(peer, bytes);
+            let handle = fifos.rendezvous(peer, bytes);
             let header = Header {
                 tag: self.envelope.tag,
                 element: self.envelope.element.to_bits().into(),
@@ -310,12 +311,12 @@ impl Sending {
                 handle: handle.map_or(0, RendezvousHandle::get),
             };
             if fifos.write(peer, bytemuck::bytes_of(&header)) > 0 {
-                (self.written, self.lent) = (Some(0), handle.is_some());
+                (self.written, self.is_rendezvous) = (Some(0), handle.is_some());
             }
         }
         match &mut self.written {
             None => false,
-            Some(_) if self.lent => fifos.drained(peer),
+            Some(_) if self.is_rendezvous => fifos.drained(peer),
             Some(written) => {
                 *written += fifos.write(peer, &bytes[*written..]);
                 *written == bytes.len()
@@ -325,7 +326,7 @@ impl Sending {
 }
 
 impl Arrival {
-    /// Takes what has come, and says whether that was anything.
+    /// Reads what has arrived, and returns whether that was anything.
     fn read(&mut self, fifos: &mut impl Fifos, storage: &mut impl Storage) -> Result<bool, Halted> {
         let target = match &mut self.unexpected {
             Some(unexpected) => Some(&mut unexpected[..]),
@@ -336,7 +337,9 @@ impl Arrival {
         };
         let rest = &mut target[before..self.envelope.bytes];
         let taken = match self.handle {
-            Some(handle) => fifos.borrow(self.source, handle, rest).map(|()| rest.len())?,
+            Some(handle) => {
+                fifos.read_rendezvous(self.source, handle, rest).map(|()| rest.len())?
+            }
             None => fifos.read(self.source, rest),
         };
         self.read = (taken < rest.len()).then_some(before + taken);

@@ -102,7 +102,8 @@ macro_rules! with_type {
     };
 }
 
-/// A floating-point format narrower than `f32`. The conversions have no branches, so they vectorise.
+/// A floating-point format narrower than `f32`. The conversions have no branches, so they
+/// vectorise.
 #[derive(Clone, Copy)]
 pub struct Minifloat {
     exponent_bits: u32,

@@ -1,4 +1,5 @@
-//! The type of a call's elements as its caller sees it, which may be more specific than a [`DType`].
+//! The type of a call's elements as its caller sees it, which may be more specific than a
+//! [`DType`].
 
 use std::fmt;
 use std::hash::Hasher;

@@ -89,7 +89,8 @@ pub enum Cause {
     /// A rank has gone without saying that it had sent all it meant to.
     #[error("rank {rank} ended without calling close, and this wait may have been for it")]
     Unclosed { rank: usize },
-    /// A wait outlasted the timeout. It was for the ranks `awaited`, or for a signal that is `unmet`.
+    /// A wait outlasted the timeout. It was for the ranks `awaited`, or for a signal that is
+    /// `unmet`.
     #[error(
         "rank {rank} gave up after waiting {} for {} (the timeout is set by {set_by})",
         humantime::format_duration(*after),
@@ -125,8 +126,8 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// The first mismatch in an alltoallv. Each pair is a sender and a receiver, each with its count
-    /// for the block between them.
+    /// The first mismatch in an alltoallv. Each pair is a sender and a receiver, each with its
+    /// count for the block between them.
     pub fn of_counts(
         dtype: crate::DType,
         mut pairs: impl Iterator<Item = ((usize, usize), (usize, usize))>,
@@ -146,7 +147,7 @@ impl Cause {
     }
 }
 
-/// Says that the team has failed. The team holds the cause, so the fast path carries none.
+/// Says that the team has failed. The team stores the cause, so the fast path returns none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Halted;
 

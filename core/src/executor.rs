@@ -5,9 +5,9 @@
 //! control flow never depends on payload, so an executor may run each call at once, or record the
 //! calls for a device or for the checker.
 //!
-//! Addresses and counters are relative to one collective call, so an algorithm does not know where an
-//! inbox lives. Where peers map each other's memory it may be the sender's, so that one copy serves
-//! every receiver. Otherwise each receiver has its own.
+//! Addresses and counters are relative to one collective call, so an algorithm does not know where
+//! an inbox lives. Where peers map each other's memory it may be the sender's, so that one copy
+//! serves every receiver. Otherwise each receiver has its own.
 
 use std::ops::Range;
 
@@ -66,7 +66,8 @@ pub enum Area {
     Output,
     /// An inbox of one chunk that belongs to this call, and so is free when the call starts.
     Eager,
-    /// An inbox of [`SLOTS`] chunks that all calls share. It is free once every peer has posted this call.
+    /// An inbox of [`SLOTS`] chunks that all calls share. It is free once every peer has posted
+    /// this call.
     Slots,
     /// The inbox for a rank on another host. It holds that rank's message until the next wait.
     Message,
@@ -109,7 +110,8 @@ pub struct Put {
 /// The value of a rank's counter in one call. Only that rank signals it, and it only grows.
 pub type Stage = u32;
 
-/// The first stage: the rank has posted the call's signature, its buffer descriptor and its metadata.
+/// The first stage: the rank has posted the call's signature, its buffer descriptor and its
+/// metadata.
 pub const POSTED: Stage = 1;
 
 /// The stage at which a rank has finished with the buffers that its peers published.
@@ -150,7 +152,8 @@ pub trait Executor {
     );
 
     /// Does the `puts`, and then raises this rank's counter to `stage` on `ranks`. A rank that sees
-    /// the counter also sees everything that this rank did before. Within a host, all are signalled.
+    /// the counter also sees everything that this rank did before. Within a host, all are
+    /// signalled.
     fn put_signal(
         &mut self,
         puts: impl IntoIterator<Item = Put>,
@@ -183,8 +186,9 @@ pub trait Executor {
         self.put_signal([], 0..self.size(), stage);
     }
 
-    /// Waits for any of `ranks` to reach `stage` and runs `body` for it, until all have been handled.
-    /// A body only copies. This default, for a stream that has one order, waits for them all first.
+    /// Waits for any of `ranks` to reach `stage` and runs `body` for it, until all have been
+    /// handled. A body only copies. This default, for a stream that has one order, waits for them
+    /// all first.
     fn wait_until_any(
         &mut self,
         ranks: Range<usize>,
@@ -217,8 +221,8 @@ pub trait Executor {
         Err(Halted)
     }
 
-    /// Lets the executor exchange the slots of ranks `2i` and `2i + 1`. Every rank calls it at the end
-    /// of a call in which slots were last used by their readers.
+    /// Lets the executor exchange the slots of ranks `2i` and `2i + 1`. Every rank calls it at the
+    /// end of a call in which slots were last used by their readers.
     fn swap_slots(&mut self) {}
 }
 

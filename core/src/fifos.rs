@@ -1,8 +1,8 @@
-//! What send and receive need of a backend.
+//! What send and receive need of a backend: FIFOs between ranks.
 
 use crate::{Cause, Halted};
 
-/// Where a peer finds bytes that it may read in place.
+/// Where a receiver finds a sender's buffer, to read it in place.
 pub type RendezvousHandle = std::num::NonZeroU64;
 
 /// One bounded byte stream from each rank to each rank, itself included. Nothing here blocks.
@@ -19,17 +19,18 @@ pub trait Fifos {
     /// Whether `peer` has released everything written to it.
     fn drained(&mut self, peer: usize) -> bool;
 
-    /// Takes what has come from `peer`, up to the size of `bytes`, and returns how much that is.
+    /// Takes what has arrived from `peer`, up to the size of `bytes`, and returns how much that is.
     fn read(&mut self, peer: usize, bytes: &mut [u8]) -> usize;
 
-    /// Gives `peer` back the room of what has been read.
+    /// Lets `peer` reuse the space of what has been read.
     fn release(&mut self, peer: usize);
 
-    /// Names `bytes` for `peer`, if it can map them and they are too many to be worth streaming.
-    fn lend(&self, peer: usize, bytes: &[u8]) -> Option<RendezvousHandle>;
+    /// A handle on `bytes` for `peer`, if it can map them and they are too many to be worth
+    /// streaming.
+    fn rendezvous(&self, peer: usize, bytes: &[u8]) -> Option<RendezvousHandle>;
 
-    /// Copies what `peer` lent.
-    fn borrow(
+    /// Copies the bytes behind a handle from `peer`.
+    fn read_rendezvous(
         &mut self,
         peer: usize,
         handle: RendezvousHandle,

@@ -1,8 +1,9 @@
-//! What every part of symcoll shares: element types, operators, errors, settings, start-up, and
-//! the traits that a backend implements. Programs use the `symcoll` crate instead.
+//! What every part of symcoll shares: element types, operators, errors, settings, topology, and the
+//! traits of the one-sided primitives. Programs use the `symcoll` crate instead.
 
 #![forbid(unsafe_code)]
 
+mod condition;
 mod element;
 mod element_type;
 mod error;
@@ -20,12 +21,13 @@ pub mod log;
 pub mod reference;
 pub mod topology;
 
+pub use condition::{Cmp, Condition, Operand, Unmet};
 pub use element::{DType, Element, F8E4M3, F8E5M2, Minifloat};
 pub use element_type::ElementType;
 pub use error::{Cause, Error, Failure, Halted, RankList, Result};
 pub use fifos::{Fifos, RendezvousHandle};
 pub use half::{bf16, f16};
-pub use one_sided::{Cmp, Condition, OneSided, Operand, Remote, Scope, Signal, Unmet, Update};
+pub use one_sided::{OneSided, Remote, Scope, Signal, Update};
 pub use op::{Op, OpKind};
 pub use scalar::{Atomic, Bitwise, Scalar};
 pub use settings::{

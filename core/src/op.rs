@@ -43,12 +43,14 @@ impl Op {
         if let Self::ScaledSum(factor) = self { factor } else { 1.0 }
     }
 
-    /// What combines partial results: inputs have been scaled before, and the total is divided after.
+    /// What combines partial results: inputs have been scaled before, and the total is divided
+    /// after.
     pub fn partial(self) -> Self {
         if matches!(self, Self::Avg | Self::ScaledSum(_)) { Self::Sum } else { self }
     }
 
-    /// The type of a partial result for `dtype`, and how many bytes of it each byte of input becomes.
+    /// The type of a partial result for `dtype`, and how many bytes of it each byte of input
+    /// becomes.
     ///
     /// An integer average must not overflow. For 64-bit inputs it sums the high and the low 32 bits
     /// separately, in two accumulators.

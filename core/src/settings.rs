@@ -3,25 +3,12 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use strum::VariantNames;
+use strum::{Display, EnumString, VariantArray, VariantNames};
 
 use crate::{Error, Result, Timeout, log};
 
 /// The ways in which a collective moves data.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Serialize,
-    Deserialize,
-    strum::EnumString,
-    strum::Display,
-    strum::VariantNames,
-    strum::VariantArray,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, Display, VariantNames, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Algorithm {
     /// Ranks read and write each other's symmetric buffers, with no staging.
@@ -41,10 +28,10 @@ pub enum Algorithm {
     Eq,
     PartialOrd,
     Ord,
-    strum::EnumString,
-    strum::Display,
-    strum::VariantNames,
-    strum::VariantArray,
+    EnumString,
+    Display,
+    VariantNames,
+    VariantArray,
 )]
 #[strum(serialize_all = "lowercase")]
 pub enum Simd {
@@ -57,9 +44,7 @@ pub enum Simd {
 }
 
 /// How ranks reach each other.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::Display, strum::VariantNames,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, Display, VariantNames)]
 #[strum(serialize_all = "lowercase")]
 pub enum Transport {
     /// Through shared memory where they have it, and otherwise through libfabric.
@@ -69,9 +54,7 @@ pub enum Transport {
 }
 
 /// What happens when a call fails after it was put on a stream that the program lent.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::Display, strum::VariantNames,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, Display, VariantNames)]
 #[strum(serialize_all = "lowercase")]
 pub enum DeviceErrors {
     /// The error is printed and the stream's later work never runs, since it would read garbage.

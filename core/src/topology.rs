@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 /// A team's ranks by host. Hosts are numbered in the order of their lowest ranks, and a rank's
-/// *seat* is its place among those of its host.
+/// *local rank* is its place among those of its host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    /// By rank: its host and its seat.
+    /// By rank: its host and its local rank.
     places: Vec<(usize, usize)>,
     members: Vec<Vec<usize>>,
 }
@@ -40,13 +40,13 @@ impl Topology {
         self.places[rank].0
     }
 
-    /// The seat of `rank`.
+    /// The local rank of `rank`.
     #[inline]
     pub fn local_rank(&self, rank: usize) -> usize {
         self.places[rank].1
     }
 
-    /// The ranks of `host`, by seat.
+    /// The ranks of `host`, by local rank.
     pub fn members(&self, host: usize) -> &[usize] {
         &self.members[host]
     }

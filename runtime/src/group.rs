@@ -1,7 +1,8 @@
-//! One rank's share of a team: who its members are, how they stand, and whether it has failed.
+//! One rank's state in a team: who the members are, whether they are alive, and the team's first
+//! error.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use std::time::Duration;
 
@@ -43,7 +44,7 @@ pub(crate) struct World {
     exit_hook: Once,
 }
 
-/// The call in which something happens, for messages.
+/// The call that an error or a warning names.
 #[derive(Clone, Copy, Debug)]
 pub struct CallSite {
     /// The call's name.
@@ -58,7 +59,7 @@ impl From<&'static str> for CallSite {
     }
 }
 
-/// One rank's share of a team. Any thread may use it.
+/// One rank's state in a team. Any thread may use it.
 pub struct Group {
     world: Arc<World>,
     pub(crate) job: Arc<Job>,
@@ -74,8 +75,6 @@ pub struct Group {
     /// Keeps two threads from writing this member's failure at once.
     failing: Mutex<()>,
     timeout: Mutex<Timeout>,
-    /// The same limit, for waits to read without a lock.
-    timeout_microseconds: AtomicU64,
     /// The windows that the team has allocated.
     windows: Mutex<Vec<Weak<Block>>>,
     is_in_call: AtomicBool,
@@ -92,7 +91,7 @@ impl Drop for ExclusiveCall<'_> {
     }
 }
 
-/// What a team has only if it spans hosts.
+/// The state that only a team on several hosts has.
 struct Span {
     hosts: Topology,
     remote: Box<dyn RemotePeers>,
@@ -153,7 +152,6 @@ impl Group {
             let local_rank = span.as_ref().map_or(rank, |span| span.hosts.local_rank(rank));
             Self {
                 timeout: Mutex::new(job.settings.timeout()),
-                timeout_microseconds: AtomicU64::new(microseconds(job.settings.timeout)),
                 windows: Mutex::default(),
                 is_in_call: AtomicBool::new(false),
                 has_engine: AtomicBool::new(false),
@@ -226,13 +224,13 @@ impl Group {
         self.block.local_size()
     }
 
-    /// This rank's place among them.
+    /// This rank's number among the members on this host.
     #[inline(always)]
     pub fn local_rank(&self) -> usize {
         self.local_rank
     }
 
-    /// The seat of `rank`, if it is on this host.
+    /// The local rank of `rank`, if it is on this host.
     #[inline(always)]
     pub fn local_rank_of(&self, rank: usize) -> Option<usize> {
         let Some(hosts) = self.hosts() else { return Some(rank) };
@@ -280,7 +278,7 @@ impl Group {
 
     /// How long this rank waits.
     pub fn timeout(&self) -> Duration {
-        Duration::from_micros(self.timeout_microseconds.load(Relaxed))
+        lock(&self.timeout).limit
     }
 
     /// [`Self::timeout`], and what set it.
@@ -290,9 +288,7 @@ impl Group {
 
     /// Changes the timeout, and returns what it was.
     pub fn set_timeout(&self, timeout: Timeout) -> Timeout {
-        let mut current = lock(&self.timeout);
-        self.timeout_microseconds.store(microseconds(timeout.limit), Relaxed);
-        std::mem::replace(&mut current, timeout)
+        std::mem::replace(&mut lock(&self.timeout), timeout)
     }
 
     /// Returns true only once. Two engines on one team would number their calls alike.
@@ -306,17 +302,13 @@ impl Group {
         (!self.is_in_call.swap(true, Acquire)).then(|| ExclusiveCall(&self.is_in_call))
     }
 
-    /// Fails the team because two threads made collective calls at once. Their order would be left to
-    /// chance, and so could differ between ranks.
+    /// Fails the team because two threads made collective calls at once. Their order would be left
+    /// to chance, and so could differ between ranks.
     #[cold]
     pub fn fail_concurrent_calls(&self) -> Error {
         let reason = "two threads made collective calls on the team at once; give each thread its own, from split";
-        self.error(
-            self.fail(
-                "a collective".into(),
-                Cause::Aborted { rank: self.rank, reason: reason.into() },
-            ),
-        )
+        let cause = Cause::Aborted { rank: self.rank, reason: reason.into() };
+        self.error(self.fail("a collective".into(), cause))
     }
 
     /// Notes that `block` is one of this team's windows.
@@ -355,7 +347,7 @@ impl Group {
         }
     }
 
-    /// Why [`Self::check`] refuses.
+    /// The error behind a refusal by [`Self::check`].
     #[cold]
     pub fn error(&self, _: Halted) -> Error {
         if self.is_inherited() {
@@ -378,7 +370,8 @@ impl Group {
         let team = self.name[..self.name.floor_char_boundary(256)].into();
         let failure = Failure { call: site.call.into(), sequence: site.sequence, team, cause };
         self.record(&failure, self.remote());
-        // The caller may now reuse what it lent. A peer that reads those new bytes sees the verdict.
+        // The caller may now reuse the buffers that it published. A peer that reads their new
+        // contents must also see the error.
         fence(SeqCst);
         Halted
     }
@@ -394,9 +387,9 @@ impl Group {
         self.record(failure, None);
     }
 
-    /// Fails the team on this host, and tells those `remote` if that was its first failure here.
+    /// Records the team's first error on this host, and then reports it through `remote`.
     fn record(&self, failure: &Failure, remote: Option<&dyn RemotePeers>) {
-        // A forked child may have inherited the lock from a thread that it lacks.
+        // A forked child may have inherited this lock while it was held, so it must not take it.
         let _failing = self.check().is_ok().then(|| lock(&self.failing));
         if self.check().is_err() {
             return;
@@ -412,7 +405,8 @@ impl Group {
         remote.filter(|_| is_first).into_iter().for_each(|remote| remote.report(failure));
     }
 
-    /// Says that this rank will do nothing more on the team, or on any if this is the world.
+    /// Tells the peers that this rank has left the team cleanly, or the whole job if this is the
+    /// world.
     pub fn close(&self) {
         self.raise(Member::LEFT | Member::CLOSED);
         if self.ancestors.is_empty() {
@@ -420,7 +414,7 @@ impl Group {
         }
     }
 
-    /// Says that this rank is dropping the team in a panic, which its peers count as its death.
+    /// Tells the peers that this rank is dropping the team in a panic, which counts as its death.
     pub fn abandon(&self) {
         self.raise(Member::PANICKED);
     }
@@ -436,7 +430,7 @@ impl Group {
         self.block.region(local_rank).get(0)
     }
 
-    /// The bell to ring after changing a seat's windows or pipes.
+    /// The doorbell to ring after changing a member's windows or FIFOs.
     #[inline(always)]
     pub fn doorbell(&self, local_rank: usize) -> &Doorbell {
         &self.job.process(self.host_rank(local_rank)).doorbell
@@ -458,7 +452,8 @@ impl Group {
         );
     }
 
-    /// Says that this rank has seen the team's failure, and returns whether every peer has too, or has gone.
+    /// Tells the peers that this rank has seen the team's failure, and returns whether each of them
+    /// has seen it too or has gone.
     pub fn acknowledge_failure(&self) -> bool {
         self.raise(Member::HALTED);
         (0..self.size()).all(|rank| self.exit_cause(rank, Member::HALTED).is_some())
@@ -472,22 +467,25 @@ impl Group {
         let member = self.member(self.local_rank);
         let earlier = member.flags.fetch_or(flags, SeqCst);
         member.doorbell.ring();
-        // Nothing that follows a member's leaving matters to other hosts.
-        let is_news = earlier & Member::LEFT == 0 && flags != Member::HALTED;
-        self.remote().filter(|_| is_news).into_iter().for_each(|remote| remote.announce(flags));
+        // Other hosts need no flags from a member that has left.
+        let must_announce = earlier & Member::LEFT == 0 && flags != Member::HALTED;
+        self.remote()
+            .filter(|_| must_announce)
+            .into_iter()
+            .for_each(|remote| remote.announce(flags));
     }
 
-    /// Why `rank` will never act again, if it has died or raised one of the flags `gone`.
+    /// Why `rank` will never signal again, if it has died or has raised one of the flags in `gone`.
     pub fn exit_cause(&self, rank: usize, gone: u32) -> Option<Cause> {
         let PeerState { flags, has_ended, has_closed, is_cut_off, pid } = self.peer_state(rank);
-        let meant_to = flags & (gone | Member::LEFT) != 0 || (has_ended && has_closed);
-        if is_cut_off && !meant_to {
+        let is_clean = flags & (gone | Member::LEFT) != 0 || (has_ended && has_closed);
+        if is_cut_off && !is_clean {
             return Some(Cause::Unreachable { rank, from: self.rank });
         }
-        if flags & Member::PANICKED != 0 || (has_ended && !meant_to) {
+        if flags & Member::PANICKED != 0 || (has_ended && !is_clean) {
             return Some(Cause::Died { rank, pid });
         }
-        meant_to.then(|| Cause::Left { ranks: vec![rank] })
+        is_clean.then(|| Cause::Left { ranks: vec![rank] })
     }
 
     /// Whether `rank` has ended with neither this team nor its world closed.
@@ -537,11 +535,7 @@ fn announce_exit(world: &World, job: &Job) {
     }
 }
 
-fn microseconds(duration: Duration) -> u64 {
-    duration.as_micros().try_into().unwrap_or(u64::MAX)
-}
-
-/// Makes a cause fit in [`Member::failure`].
+/// Truncates a cause so that it fits in [`Member::failure`].
 fn shorten(cause: &mut Cause) {
     match cause {
         Cause::Aborted { reason, .. } => reason.truncate(reason.floor_char_boundary(1024)),

@@ -1,4 +1,4 @@
-//! One rank's share of a job: the heap, the roster of all ranks, and the cores.
+//! One rank's state on its host: its heap, the process table of the host's ranks, and its cores.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,26 +12,26 @@ use crate::wait_policy::WaitPolicy;
 /// How many bytes each member keeps for a team that has so many members on its host.
 pub type TeamBytes = fn(usize) -> usize;
 
-/// Wakes the threads of one rank that wait on its windows or pipes.
+/// Wakes the threads of one rank that wait on its windows or FIFOs.
 pub struct Waker {
     pub(crate) process_table: Arc<Mapping>,
     pub(crate) local_rank: usize,
 }
 
 impl Waker {
-    /// Call it after the store that they may be waiting for.
+    /// Wakes them. Call it after the store that they may be waiting for.
     pub fn ring(&self) {
         row(&self.process_table, self.local_rank).doorbell.ring();
     }
 }
 
-/// One rank's share of a job.
+/// One rank's state on its host.
 pub struct Job {
     /// This rank's settings.
     pub settings: Settings,
-    /// What all ranks choose algorithms by.
+    /// The facts from which all of the host's ranks choose their algorithms.
     pub platform: Platform,
-    /// Its place among the job's ranks on this host.
+    /// Its host rank.
     pub(crate) local_rank: usize,
     pub(crate) world_rank: usize,
     pub(crate) team_bytes: TeamBytes,

@@ -9,11 +9,13 @@ use crate::Doorbell;
 /// The start of a member's memory.
 #[repr(C)]
 pub struct Member {
-    /// Only rank 0's is used: zero, or one more than the rank that holds the first failure.
+    /// Zero, or one more than the local rank whose `failure` is the team's first. Only local rank
+    /// 0's copy of this field is used.
     pub first_error: AtomicU32,
-    /// The flags below.
+    /// Which of [`Member::RETIRED`] and the other flags it has raised.
     pub flags: AtomicU32,
-    /// In a shrink: zero, the offset of its part of the new team, or [`Member::EVICTED`].
+    /// Its answer in a shrink: zero for none yet, the offset of its part of the new team, or
+    /// [`Member::EVICTED`].
     pub successor: AtomicU64,
     /// Rung whenever this member signals.
     pub doorbell: Doorbell,
@@ -35,7 +37,8 @@ impl Member {
     pub const LEFT: u32 = 2;
     /// It dropped the team in a panic.
     pub const PANICKED: u32 = 4;
-    /// It has seen the team's failure, and neither touches a peer's buffer nor trusts a peer's signal again.
+    /// It has seen the team's failure, and neither touches a peer's buffer nor trusts a peer's
+    /// signal again.
     pub const HALTED: u32 = 8;
 
     /// It left by closing the team.

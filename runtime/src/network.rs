@@ -1,4 +1,4 @@
-//! What this backend needs of a network, where a team spans hosts.
+//! What the runtime needs of a network backend, for a team that spans hosts.
 //!
 //! Ranks here are those of the team, and each is on another host unless it says otherwise.
 
@@ -10,14 +10,14 @@ use symcoll_core::{DType, Failure, Halted, Result, Signature, Update};
 
 use crate::memory::Block;
 
-/// How a member stands, wherever it is.
+/// Whether a member is still running, on this host or another.
 #[derive(Clone, Copy, Default)]
 pub struct PeerState {
     /// The flags that it has raised on the team.
     pub flags: u32,
-    /// Whether it will do nothing more, on any team.
+    /// Whether its process has ended, or has left the job.
     pub has_ended: bool,
-    /// Whether it said that it would end.
+    /// Whether it announced a clean shutdown.
     pub has_closed: bool,
     /// Whether its host has stopped answering.
     pub is_cut_off: bool,
@@ -34,7 +34,7 @@ pub struct Address {
     pub offset: usize,
 }
 
-/// An atomic operation, with its operands as words.
+/// An atomic operation on a window: where, on what type, and with its operands as words.
 pub type Change = (Address, DType, Update<u64>);
 
 /// The members of a team that has shrunk: each one's old rank, and the offset that it reserved.
@@ -69,14 +69,15 @@ pub trait Membership: Send + Sync {
     /// Notes whether this rank is in a slow wait within a collective.
     fn set_waiting(&self, is_waiting: bool);
 
-    /// Agrees with the other members that call this, on any host, on the id and members of their new
-    /// team. `offset` is what this rank has reserved for it.
+    /// Agrees with the other members that call this, on any host, on the id and members of their
+    /// new team. `offset` is what this rank has reserved for it.
     fn shrink(&self, offset: usize) -> Result<(u64, Survivors)>;
 }
 
 /// The one-sided primitives on windows.
 pub trait RemoteMemory {
-    /// Lets other hosts reach this rank's part of `block`, until every member has dropped what this returns.
+    /// Lets other hosts reach this rank's part of `block`, until every member has dropped what this
+    /// returns.
     fn expose(&self, block: &Arc<Block>, local_rank: usize) -> Arc<dyn Any + Send + Sync>;
 
     /// Writes `source` at `target`, and then applies `signal`.
@@ -117,7 +118,8 @@ pub trait RemoteChannels {
     /// Waits for the next such message from `rank`. It replaces `message`, whose buffer is reused.
     fn wait(&self, rank: usize, message: &mut Message) -> Result<(), Halted>;
 
-    /// Waits until the network has taken this rank's messages, and takes back the buffer of `message`.
+    /// Waits until the network has taken this rank's messages, and takes back the buffer of
+    /// `message`.
     fn flush(&self, message: &mut Message) -> Result<(), Halted>;
 
     /// Waits until every rank that was sent a message has made the same call.

@@ -12,23 +12,23 @@ use crate::host::cores;
 #[repr(C)]
 pub struct ProcessEntry {
     /// The robust futex that the kernel marks when the rank dies.
-    pub life: AtomicU32,
+    pub futex: AtomicU32,
     pub closed: AtomicU32,
     pid: AtomicU32,
-    /// Where its part of the world team lies.
+    /// The offset of its part of the world team's block.
     pub world: AtomicU64,
     /// The settings that all ranks must share.
     pub agreed: [AtomicU64; 3],
     pub first_cache: AtomicU64,
     /// The cores that it may use, a bit each.
     cores: [AtomicU64; 16],
-    /// Rung by whoever changes this rank's windows or pipes.
+    /// Rung by whoever changes this rank's windows or FIFOs.
     pub doorbell: Doorbell,
 }
 
 impl ProcessEntry {
     pub fn has_ended(&self) -> bool {
-        self.life.load(Acquire) & FUTEX_OWNER_DIED != 0
+        self.futex.load(Acquire) & FUTEX_OWNER_DIED != 0
     }
 
     pub fn has_closed(&self) -> bool {

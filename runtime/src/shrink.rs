@@ -1,4 +1,5 @@
-//! How the survivors of a failed team agree on a new one, without using the old one's ring.
+//! How the survivors of a failed team on one host agree on a new team, without using the old one's
+//! call queue.
 //!
 //! Each member's `successor` word changes once: it writes the offset of its part of the new team,
 //! or a peer writes that it is evicted. The members whose words hold offsets are the new team, and
@@ -28,7 +29,7 @@ impl Group {
         let reservation = self.reserve_team(sizes.max().map_or(1, |(_, size)| size));
         let reservation = reservation.map_err(|error| self.shortage(rank, &error));
         if let Some(remote) = self.remote() {
-            // Peers wait for this rank until it answers or retires.
+            // The peers wait until this rank answers or raises RETIRED.
             let reservation = reservation.inspect_err(|_| self.raise(Member::RETIRED))?;
             let (id, survivors) = remote.shrink(reservation.offset())?;
             return self.successor(reservation, id, &survivors);
@@ -43,7 +44,8 @@ impl Group {
         }
         member.doorbell.ring();
 
-        // Peers count on this rank from here, so if it gives up, it must leave their new team.
+        // From here on the peers count this rank as a member. If it gives up, it must mark itself
+        // as having left their new team.
         let start = self.job.heap.region(
             self.job.local_rank,
             reservation.offset()..reservation.offset() + size_of::<Member>(),
@@ -64,11 +66,11 @@ impl Group {
             |exit_cause| format!("it is shrinking, as {exit_cause}"),
         );
         let teams = Vec::from_iter(self.teams().iter().filter_map(Weak::upgrade));
-        let is_kin = |team: &&Arc<Self>| {
+        let is_affected = |team: &&Arc<Self>| {
             Arc::ptr_eq(team, self)
                 || team.ancestors.iter().any(|above| above.as_ptr() == Arc::as_ptr(self))
         };
-        for team in teams.iter().filter(is_kin) {
+        for team in teams.iter().filter(is_affected) {
             let aborted = Cause::Aborted {
                 rank: team.rank(),
                 reason: format!("on team \"{}\" {cause}", self.name()),
@@ -82,8 +84,7 @@ impl Group {
         let mut look = || undecided.evict(|peer| self.exit_cause(peer, Member::RETIRED).is_some());
         match self.sleep_until(&undecided, &mut look, Clock::start(), &|| Ok(())) {
             Ok(Some(cause @ Cause::Interrupted { .. })) => {
-                let (call, team) = ("shrink".into(), self.name().into());
-                return Err(Error::Team(Box::new(Failure { call, sequence: None, team, cause })));
+                return Err(self.shrink_error(cause));
             }
             _ => undecided.evict(|_| true),
         };
@@ -123,16 +124,22 @@ impl Group {
         Error::Exhausted(format!("on team \"{}\", rank {rank} {what}", self.name()))
     }
 
+    /// An error of this rank's shrink alone. The old team keeps its own first error.
+    pub fn shrink_error(&self, cause: Cause) -> Error {
+        let (call, team) = ("shrink".into(), self.name().into());
+        Error::Team(Box::new(Failure { call, sequence: None, team, cause }))
+    }
+
     fn shrunk_without(&self) -> Error {
         Error::Invalid(format!("shrink: team \"{}\" has shrunk without this call", self.name()))
     }
 }
 
-/// The members whose words are still zero.
+/// The members that have not answered yet.
 struct Undecided<'a>(&'a Group);
 
 impl Undecided<'_> {
-    /// Evicts those that `is_lost`, and says whether all are decided.
+    /// Evicts the undecided members for which `is_lost`, and returns whether none is left.
     fn evict(&self, is_lost: impl Fn(usize) -> bool) -> bool {
         for peer in self.awaited().into_iter().filter(|&peer| is_lost(peer)) {
             let _ =

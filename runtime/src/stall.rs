@@ -1,4 +1,5 @@
-//! Watches a wait that a device makes, and that cannot itself ask whether its peers are alive.
+//! Watches a wait on a device's stream. A device cannot check that its peers are alive, so a host
+//! thread does it here.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use symcoll_core::{Cause, log};
 use crate::wait::Clock;
 use crate::{CallSite, Group};
 
-/// What the last look at a waiting stream showed.
+/// What the previous poll of a waiting stream showed.
 #[derive(Default)]
 pub struct StallDetector {
     clock: Option<Clock>,
@@ -17,8 +18,9 @@ pub struct StallDetector {
 }
 
 impl StallDetector {
-    /// Takes in one more look, which found the stream waiting for each of `awaited`: a rank, or
-    /// `None` for any. It fails the team if the wait cannot end, and returns how long it has lasted.
+    /// Records one more poll, which found the stream waiting for each of `awaited`: a rank, or
+    /// `None` for any rank. It fails the team if the wait can never end, and returns how long the
+    /// wait has lasted.
     pub fn review(&mut self, group: &Group, site: CallSite, awaited: &[Option<usize>]) -> Duration {
         if site.sequence.is_some() && (self.clock.is_some() || !awaited.is_empty()) {
             group.publish_wait(&Vec::from_iter(awaited.iter().flatten().copied()));
@@ -27,7 +29,8 @@ impl StallDetector {
             *self = Self::default();
             return Duration::ZERO;
         }
-        // A rank may have signalled just before it went, so the wait must outlast a second look.
+        // A rank may have signalled just before it went, so only a wait that is still there at the
+        // next poll fails.
         if let Some((_, cause)) = self.peer_error.take().filter(|(peer, _)| awaited.contains(peer))
         {
             group.fail(site, cause);

@@ -1,4 +1,4 @@
-//! What the protocols need of the machine. The loom tests put their own module in its place.
+//! Fences and futexes. The loom tests replace this module.
 
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 pub use std::sync::atomic::{AtomicU32, fence};
@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 
-/// Set once this process is in a job whose ranks sleep so often that heavy fences would crowd out
-/// their work. Both sides then use a plain fence.
+/// Set when ranks outnumber cores. They then sleep so often that a `membarrier` for each sleep
+/// would cost more than a full fence for each signal.
 static SLEEPS_OFTEN: AtomicBool = AtomicBool::new(false);
 
 /// Acts as a full fence against a [`heavy_fence`] in any rank, and costs next to nothing.
@@ -20,7 +20,8 @@ pub fn light_fence() {
     }
 }
 
-/// Forces a full fence on every running rank. If that is denied, sleeps are still timed.
+/// Forces a full fence on every running rank. If the kernel refuses, a lost wake-up only lasts
+/// until the sleep times out.
 pub fn heavy_fence() {
     let _ = membarrier(MembarrierCommand::GlobalExpedited);
 }

@@ -1,4 +1,5 @@
-//! Every wait: it spins, then yields, then sleeps, and ends when it cannot or must not go on.
+//! How every wait works: it spins, then yields, then sleeps. While it sleeps it checks for dead
+//! peers, mismatches, interrupts and the timeout.
 
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
@@ -12,20 +13,20 @@ use crate::{CallSite, Group};
 /// How long a wait yields before it sleeps.
 const YIELDING: Duration = Duration::from_millis(1);
 /// The longest sleep, and so the time between checks on the peers.
-const NAP: Duration = Duration::from_millis(10);
+const MAX_SLEEP: Duration = Duration::from_millis(10);
 
-/// What a wait needs to know once it is slow.
+/// What a wait needs to know once it has stopped spinning.
 pub trait WaitContext {
     /// The call that is waiting.
     fn site(&self) -> CallSite;
 
-    /// The bell that rings when it is worth looking again.
+    /// The doorbell that rings when it is worth polling again.
     fn doorbell(&self) -> &Doorbell;
 
     /// The ranks that have yet to act, or none if any rank might end the wait.
     fn awaited(&self) -> Vec<usize>;
 
-    /// Why the wait cannot end, if it cannot.
+    /// The error of a peer that keeps the wait from ever ending, if there is one.
     fn peer_error(&self) -> Option<Cause>;
 
     /// The element that it is waiting for, if it is a wait on a window.
@@ -39,7 +40,7 @@ impl Group {
     #[inline(always)]
     pub fn wait_for<R, W: WaitContext>(
         &self,
-        watch: impl FnOnce() -> W,
+        context: impl FnOnce() -> W,
         mut look: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
         for _ in 0..=self.job.wait_policy.spins {
@@ -49,7 +50,7 @@ impl Group {
             std::hint::spin_loop();
         }
         let mut found = None;
-        self.wait_slow(&watch(), &mut || {
+        self.wait_slow(&context(), &mut || {
             found = look();
             found.is_some()
         })?;
@@ -59,7 +60,7 @@ impl Group {
     #[inline(never)]
     fn wait_slow(
         &self,
-        watch: &dyn WaitContext,
+        context: &dyn WaitContext,
         look: &mut dyn FnMut() -> bool,
     ) -> Result<(), Halted> {
         let mut clock = Clock::start();
@@ -73,50 +74,50 @@ impl Group {
             self.check()?;
         }
         let outcome =
-            self.sleep_until(watch, look, clock, &|| self.check()).and_then(|peer_error| {
-                peer_error.map_or(Ok(()), |cause| Err(self.fail(watch.site(), cause)))
+            self.sleep_until(context, look, clock, &|| self.check()).and_then(|peer_error| {
+                peer_error.map_or(Ok(()), |cause| Err(self.fail(context.site(), cause)))
             });
-        if watch.site().sequence.is_some() {
+        if context.site().sequence.is_some() {
             self.publish_wait(&[]);
         }
         outcome
     }
 
-    /// Sleeps until `look` succeeds or `check` refuses, or returns what is in the way.
+    /// Sleeps until `look` succeeds or `check` fails. If the wait cannot or must not go on, it
+    /// returns the cause.
     pub(crate) fn sleep_until(
         &self,
-        watch: &dyn WaitContext,
+        context: &dyn WaitContext,
         look: &mut dyn FnMut() -> bool,
         mut clock: Clock,
         check: &dyn Fn() -> Result<(), Halted>,
     ) -> Result<Option<Cause>, Halted> {
         let settings = &self.job.settings;
-        // A wait with no limit is a server's, and is not stuck.
-        let mut should_warn =
-            settings.log >= log::Level::Warn && self.timeout().as_micros() < u64::MAX.into();
-        let (mut next_review, mut roll) =
-            (NAP, self.remote().filter(|_| watch.site().sequence.is_some()));
+        // A wait with no timeout is a server's, and a long one is normal.
+        let mut should_warn = settings.log >= log::Level::Warn && self.timeout() < Duration::MAX;
+        let (mut next_review, mut probe) =
+            (MAX_SLEEP, self.remote().filter(|_| context.site().sequence.is_some()));
         loop {
             let is_slow = clock.waited >= settings.warn_after.min(self.timeout()) / 2;
-            roll.take_if(|_| is_slow).into_iter().for_each(|remote| remote.probe_peers());
-            let mut peer_error = watch.peer_error();
+            probe.take_if(|_| is_slow).into_iter().for_each(|remote| remote.probe_peers());
+            let mut peer_error = context.peer_error();
             if clock.waited >= next_review {
-                next_review = clock.waited + NAP;
-                if watch.site().sequence.is_some() {
-                    self.publish_wait(&watch.awaited());
+                next_review = clock.waited + MAX_SLEEP;
+                if context.site().sequence.is_some() {
+                    self.publish_wait(&context.awaited());
                 }
-                peer_error = peer_error.or_else(|| self.check_timeout(watch, clock.waited));
+                peer_error = peer_error.or_else(|| self.check_timeout(context, clock.waited));
             }
-            // A peer may have done its part just before it left.
+            // A peer may have signalled just before it left.
             if peer_error.is_some() {
                 return Ok(peer_error.filter(|_| !look()));
             }
             if should_warn && clock.waited >= settings.warn_after {
                 should_warn = false;
-                self.warn(watch.site(), watch.awaited(), clock.waited);
+                self.warn(context.site(), context.awaited(), clock.waited);
             }
             let mut found = false;
-            watch.doorbell().sleep(NAP, self.job.platform.oversubscribed, || {
+            context.doorbell().sleep(MAX_SLEEP, self.job.platform.oversubscribed, || {
                 found = look();
                 self.remote().filter(|_| !found).into_iter().for_each(|remote| remote.rest());
                 found || check().is_err()
@@ -129,14 +130,14 @@ impl Group {
         }
     }
 
-    fn check_timeout(&self, watch: &dyn WaitContext, waited: Duration) -> Option<Cause> {
+    fn check_timeout(&self, context: &dyn WaitContext, waited: Duration) -> Option<Cause> {
         let (rank, settings) = (self.rank(), &self.job.settings);
-        // Unwinding from here would leave the caller's buffers on offer.
+        // A panic must not unwind from here, while peers may still be writing the caller's buffers.
         if std::panic::catch_unwind(settings.interrupted).unwrap_or(true) {
             return Some(Cause::Interrupted { rank });
         }
         (waited >= self.timeout())
-            .then(|| self.timed_out(watch.site(), watch.awaited(), watch.unmet()))
+            .then(|| self.timed_out(context.site(), context.awaited(), context.unmet()))
     }
 
     pub(crate) fn warn(
@@ -154,8 +155,8 @@ impl Group {
         );
     }
 
-    /// Repeats `look`, which watches this rank's windows or pipes, until it finds something.
-    /// `peer` is the one rank that can bring that about, if there is only one.
+    /// Repeats `look`, which watches this rank's windows or FIFOs, until it finds something. `peer`
+    /// is the one rank that can bring that about, if there is only one.
     #[inline(always)]
     pub fn wait_local<R>(
         &self,
@@ -175,15 +176,17 @@ impl Group {
         unmet: &dyn Fn() -> Option<Unmet>,
         look: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
-        let watch = || LocalWait { group: self, call, peer, unmet };
+        let peer_error = &|| self.local_peer_error(peer);
+        let context = || Wait { group: self, site: call.into(), peer, peer_error, unmet };
         if self.remote().is_some() {
-            self.wait_polling_network(&watch(), look)
+            self.wait_polling_network(&context(), look)
         } else {
-            self.wait_for(watch, look)
+            self.wait_for(context, look)
         }
     }
 
-    /// Repeats `look` until something has come from `rank`, or `peer_error` says that nothing will.
+    /// Repeats `look` until something has arrived from `rank`, or `peer_error` says that nothing
+    /// will.
     pub fn wait_for_rank<R>(
         &self,
         site: CallSite,
@@ -191,14 +194,15 @@ impl Group {
         peer_error: &dyn Fn() -> Option<Cause>,
         look: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
-        self.wait_polling_network(&RemoteWait { group: self, site, rank, peer_error }, look)
+        let context = Wait { group: self, site, peer: Some(rank), peer_error, unmet: &|| None };
+        self.wait_polling_network(&context, look)
     }
 
-    /// Looking at the network is a system call, so it spins fewer times.
+    /// Polling the network is a system call, so this spins fewer times.
     #[inline(never)]
     fn wait_polling_network<R>(
         &self,
-        watch: &dyn WaitContext,
+        context: &dyn WaitContext,
         mut look: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
         let mut found = look();
@@ -209,12 +213,12 @@ impl Group {
             found.is_some()
         };
         if is_missing && !(0..self.job.wait_policy.spins / 4).any(|_| is_found()) {
-            self.wait_slow(watch, &mut is_found)?;
+            self.wait_slow(context, &mut is_found)?;
         }
         found.ok_or(Halted)
     }
 
-    /// Takes in whatever has come from other hosts.
+    /// Polls the network.
     #[inline(always)]
     fn progress(&self) {
         if let Some(remote) = self.remote() {
@@ -247,7 +251,22 @@ impl Group {
 
     /// Why a wait for `peer`, or for any rank, cannot end, if it cannot.
     pub fn local_peer_error(&self, peer: Option<usize>) -> Option<Cause> {
-        LocalWait { group: self, call: "", peer, unmet: &|| None }.peer_error()
+        if let Some(peer) = peer {
+            return self.exit_cause(peer, Member::LEFT);
+        }
+        // A wait for any rank fails when one ends without closing, or when all the others have left.
+        let mut left = Vec::new();
+        for rank in (0..self.size()).filter(|&rank| rank != self.rank()) {
+            match self.exit_cause(rank, Member::LEFT) {
+                Some(Cause::Left { .. }) if self.is_unclosed(rank) => {
+                    return Some(Cause::Unclosed { rank });
+                }
+                Some(Cause::Left { .. }) => left.push(rank),
+                Some(death) => return Some(death),
+                None => {}
+            }
+        }
+        (!left.is_empty() && left.len() + 1 == self.size()).then_some(Cause::Left { ranks: left })
     }
 
     /// Locks a mutex whose holder may be in a long wait on this team. An interrupt fails the team,
@@ -261,19 +280,19 @@ impl Group {
                 Err(TryLockError::WouldBlock) => {}
             }
             let waited = started.get_or_insert_with(Instant::now).elapsed();
-            std::thread::sleep((waited / 8).min(NAP / 10));
-            if waited > NAP && (self.job.settings.interrupted)() {
+            std::thread::sleep((waited / 8).min(MAX_SLEEP / 10));
+            if waited > MAX_SLEEP && (self.job.settings.interrupted)() {
                 self.fail(call.into(), Cause::Interrupted { rank: self.rank() });
             }
         }
     }
 
-    /// Waits on a helper thread, with no deadline, until `is_done` or the team fails.
+    /// Waits on a progress thread, with no timeout, until `is_done` or the team fails.
     pub fn idle_local(&self, mut is_done: impl FnMut() -> bool) {
         let mut is_over = || self.check().is_err() || is_done();
         while !is_over()
             && !self.doorbell(self.local_rank).sleep(
-                NAP,
+                MAX_SLEEP,
                 self.job.platform.oversubscribed,
                 &mut is_over,
             )
@@ -294,25 +313,24 @@ impl Clock {
 
     pub fn tick(&mut self) -> Duration {
         let now = Instant::now();
-        let step = (now - std::mem::replace(&mut self.last, now)).min(20 * NAP);
+        let step = (now - std::mem::replace(&mut self.last, now)).min(20 * MAX_SLEEP);
         self.waited += step;
         step
     }
 }
 
-struct LocalWait<'a> {
+/// A wait for a change to this rank's windows, FIFOs or messages.
+struct Wait<'a> {
     group: &'a Group,
-    call: &'static str,
+    site: CallSite,
     peer: Option<usize>,
+    peer_error: &'a dyn Fn() -> Option<Cause>,
     unmet: &'a dyn Fn() -> Option<Unmet>,
 }
 
-impl WaitContext for LocalWait<'_> {
-    fn unmet(&self) -> Option<Unmet> {
-        (self.unmet)()
-    }
+impl WaitContext for Wait<'_> {
     fn site(&self) -> CallSite {
-        self.call.into()
+        self.site
     }
 
     fn doorbell(&self) -> &Doorbell {
@@ -323,48 +341,11 @@ impl WaitContext for LocalWait<'_> {
         self.peer.into_iter().collect()
     }
 
-    /// With no one peer to watch, any end is fatal but a close, unless nobody else remains.
-    fn peer_error(&self) -> Option<Cause> {
-        let group = self.group;
-        if let Some(peer) = self.peer {
-            return group.exit_cause(peer, Member::LEFT);
-        }
-        let mut left = Vec::new();
-        for peer in (0..group.size()).filter(|&peer| peer != group.rank()) {
-            match group.exit_cause(peer, Member::LEFT) {
-                Some(Cause::Left { .. }) if group.is_unclosed(peer) => {
-                    return Some(Cause::Unclosed { rank: peer });
-                }
-                Some(Cause::Left { .. }) => left.push(peer),
-                Some(death) => return Some(death),
-                None => {}
-            }
-        }
-        (!left.is_empty() && left.len() + 1 == group.size()).then_some(Cause::Left { ranks: left })
-    }
-}
-
-struct RemoteWait<'a> {
-    group: &'a Group,
-    site: CallSite,
-    rank: usize,
-    peer_error: &'a dyn Fn() -> Option<Cause>,
-}
-
-impl WaitContext for RemoteWait<'_> {
-    fn site(&self) -> CallSite {
-        self.site
-    }
-
-    fn doorbell(&self) -> &Doorbell {
-        self.group.doorbell(self.group.local_rank)
-    }
-
-    fn awaited(&self) -> Vec<usize> {
-        vec![self.rank]
-    }
-
     fn peer_error(&self) -> Option<Cause> {
         (self.peer_error)()
+    }
+
+    fn unmet(&self) -> Option<Unmet> {
+        (self.unmet)()
     }
 }

@@ -1,4 +1,4 @@
-//! Takes the steps of one collective call, as they come.
+//! The executor for the ranks of one host. It makes each primitive call at once, on shared memory.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use crate::pending::PendingPeers;
 use crate::protocol::{Descriptor, Entry};
 use crate::reduce_copy::{CacheHint, ReduceCopyArguments};
 
-/// How long a failed call waits for peers to stop writing its output, before it shuts them out.
+/// How long a failed call waits for peers to stop writing its output, before it detaches the pages.
 const GRACE: Duration = Duration::from_millis(20);
-/// The same, where shutting them out would fail another team. Each MiB adds a millisecond.
+/// The same, where detaching the pages would fail another team. Each MiB adds a millisecond.
 const LONG_GRACE: Duration = Duration::from_millis(300);
 
-/// Bytes of a packet that are polled along with its signal. More would slow its writer down.
+/// Bytes of an eager buffer that a wait prefetches while it polls. More would slow the writer down.
 const PEEK: usize = 256;
 
 /// A rank's calls among a team's members on its host. All ranks in this file are local ones.
@@ -65,7 +65,7 @@ struct Memory<'a> {
     team: &'a TeamMemory,
     group: &'a Group,
     rank: usize,
-    /// The offset of this call's entry in every ring.
+    /// The offset of this call's entry in every call queue.
     entry: usize,
     input: Source<'a>,
     output: Region<'a>,
@@ -182,17 +182,17 @@ impl<'a> CpuExecutor<'a> {
             finish_streaming();
         }
         if self.descriptor[0] != 0 {
-            self.withdraw(outcome.is_ok())?;
+            self.finish_direct(outcome.is_ok())?;
         }
         outcome
     }
 
     #[inline(never)]
-    fn withdraw(&mut self, succeeded: bool) -> Result<(), Halted> {
+    fn finish_direct(&mut self, succeeded: bool) -> Result<(), Halted> {
         let group = self.memory.group;
         let is_output_published = self.descriptor[3] != 0;
         if succeeded {
-            // A peer that failed took its input back, perhaps while this rank was reading it.
+            // A peer that failed may have reused its input while this rank was reading it.
             fence(std::sync::atomic::Ordering::Acquire);
             if is_output_published && group.job().locate(self.memory.output.source()).is_none() {
                 let reason = "a failed call on another team shared a page with this output".into();
@@ -204,7 +204,8 @@ impl<'a> CpuExecutor<'a> {
         }
         group.raise(Member::HALTED);
         fence(SeqCst);
-        // A peer that has yet to accept the offers will see the failure before it writes anything.
+        // A peer that has not yet read the descriptors will see the failure before it writes
+        // anything.
         let may_write = |rank: usize| {
             group.member(rank).direct_call.load(SeqCst) == self.call
                 && self.memory.entry(rank).stage(self.call) == POSTED
@@ -213,7 +214,7 @@ impl<'a> CpuExecutor<'a> {
         };
         let started = Instant::now();
         while is_output_published && (0..group.local_size()).any(may_write) {
-            if started.elapsed() > GRACE && self.shut_out_writers(started.elapsed()) {
+            if started.elapsed() > GRACE && self.detach_output(started.elapsed()) {
                 break;
             }
             std::thread::sleep(GRACE / 100);
@@ -221,10 +222,10 @@ impl<'a> CpuExecutor<'a> {
         Err(Halted)
     }
 
-    /// Makes the output's pages private, and says whether it did. Puts to such pages would be lost,
-    /// so if they are a window's, the team that allocated it fails first.
+    /// Makes the output's pages private, and returns whether it did. Puts to private pages would be
+    /// lost, so if they belong to a window, that window's team is failed first.
     #[cold]
-    fn shut_out_writers(&self, waited: Duration) -> bool {
+    fn detach_output(&self, waited: Duration) -> bool {
         let Memory { group, output, .. } = self.memory;
         if let Some(owner) =
             group.owner_of_window(output.source()).filter(|owner| owner.check().is_ok())
@@ -249,14 +250,15 @@ impl<'a> CpuExecutor<'a> {
     #[inline(always)]
     fn pending_peers(&self, ranks: Range<usize>, stage: Stage) -> PendingPeers<'a> {
         let (team, call, signature) = (self.memory.team, self.call, self.signature);
-        let has_packets = self.descriptor[0] == 0 && stage == POSTED + 1;
-        let peek = if has_packets { self.memory.output.len().min(PEEK) } else { 0 };
-        PendingPeers { team, call, signature, ranks, stage, peek }
+        let is_eager = self.descriptor[0] == 0 && stage == POSTED + 1;
+        let prefetch = if is_eager { self.memory.output.len().min(PEEK) } else { 0 };
+        PendingPeers { team, call, signature, ranks, stage, prefetch }
     }
 
-    /// Runs a wait. One for all ranks also compares any earlier calls that have not been compared.
+    /// Runs a wait. A wait for all ranks also compares the signatures of earlier calls that have
+    /// not been compared.
     #[inline(always)]
-    fn meet(
+    fn sync(
         &mut self,
         ranks: Range<usize>,
         stage: Stage,
@@ -317,7 +319,8 @@ impl Executor for CpuExecutor<'_> {
                 return Err(self.fail(Cause::Aborted { rank: self.memory.group.rank(), reason }));
             }
         }
-        // Pairs with the fence in `withdraw`: a rank that gave up sees this store, or is seen.
+        // Pairs with the fence in `finish_direct`: either a peer that has failed sees this store
+        // and waits for this rank, or this rank sees the failure.
         self.memory.group.member(self.rank()).direct_call.store(self.call, Relaxed);
         fence(SeqCst);
         self.memory.group.check().map(|()| true)
@@ -350,12 +353,12 @@ impl Executor for CpuExecutor<'_> {
             pass.source(memory.source(place, bytes));
         }
         for place in targets {
-            let lines = match place.area {
+            let hint = match place.area {
                 Area::Output if self.streams => CacheHint::Uncached,
                 Area::Output if place.rank == memory.rank => CacheHint::Own,
                 _ => CacheHint::Shared,
             };
-            pass.target(memory.target(place, bytes), lines);
+            pass.target(memory.target(place, bytes), hint);
         }
         pass.run(&memory.group.job().copy_pool, self.kernel);
     }
@@ -376,7 +379,8 @@ impl Executor for CpuExecutor<'_> {
     fn put_signal(&mut self, puts: impl IntoIterator<Item = Put>, _: Range<usize>, stage: Stage) {
         self.put(puts);
         let entry = self.memory.entry(self.rank());
-        // Only a direct call streams to peers. Others can finish streaming when they end.
+        // Only a direct call has streaming stores that peers must see. Other calls fence when they
+        // end.
         if self.streams && self.descriptor[0] != 0 {
             finish_streaming();
         }
@@ -392,7 +396,7 @@ impl Executor for CpuExecutor<'_> {
         if stage <= self.reached {
             return Ok(());
         }
-        self.meet(
+        self.sync(
             ranks,
             stage,
             #[inline(always)]
@@ -407,7 +411,7 @@ impl Executor for CpuExecutor<'_> {
         stage: Stage,
         mut body: impl FnMut(&mut Self, usize),
     ) -> Result<(), Halted> {
-        self.meet(
+        self.sync(
             ranks.clone(),
             stage,
             #[inline(always)]
@@ -439,8 +443,9 @@ impl Executor for CpuExecutor<'_> {
         )
     }
 
-    /// Reading a line that another core wrote moves it to the reader, who can then write it for free.
-    /// So neighbours trade slots. That is safe, as no slot is written until all have posted the call.
+    /// Reading a cache line that another core wrote moves it to the reader, which can then write it
+    /// with no coherence traffic. So ranks `2i` and `2i + 1` swap slots after each call that used
+    /// them.
     #[inline(always)]
     fn swap_slots(&mut self) {
         *self.memory.has_swapped ^= true;

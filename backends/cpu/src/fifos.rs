@@ -1,4 +1,4 @@
-//! The byte streams under send and receive: a ring for each pair of ranks, in the writer's memory.
+//! The FIFOs under send and receive: a ring buffer for each pair of ranks, in the writer's memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -11,10 +11,10 @@ use symcoll_runtime::memory::{Region, Source};
 
 use crate::memory::{FifoEnds, TeamMemory};
 
-/// The most that one write or read moves, so that the two ends work at once.
+/// The most that one write or read moves, so that the writer and the reader overlap.
 const BURST: usize = 16 << 10;
 
-/// One rank's ends of a team's pipes.
+/// One rank's ends of a team's FIFOs.
 pub struct SharedFifos {
     team: TeamMemory,
     outgoing: Vec<End>,
@@ -23,14 +23,14 @@ pub struct SharedFifos {
 
 #[derive(Clone, Copy, Default)]
 struct End {
-    /// Bytes that this end has dealt with.
+    /// Bytes that this end has written or read.
     position: u64,
-    /// The other end's position when last looked at.
+    /// A cached copy of the other end's position.
     other: u64,
 }
 
 impl SharedFifos {
-    /// A rank makes only one for each team.
+    /// A rank must make only one for each team.
     pub fn new(group: Arc<Group>) -> Self {
         let ends = vec![End::default(); group.local_size()];
         Self { team: TeamMemory::new(group), outgoing: ends.clone(), incoming: ends }
@@ -43,7 +43,8 @@ impl TeamMemory {
         self.of(writer).get(self.layout.fifo(reader))
     }
 
-    /// Up to `wanted` bytes of a pipe from `end`, which moves past them. `limit` is where it must stop.
+    /// Up to `wanted` bytes of a FIFO from `end`, which moves past them. `limit` is where it must
+    /// stop.
     #[inline]
     fn fifo_bytes(
         &self,
@@ -106,9 +107,9 @@ impl Fifos for SharedFifos {
                 return 0;
             }
         }
-        let come = team.fifo_bytes((peer, me), end, end.other, bytes.len());
-        Region::writable(&mut bytes[..come.len()]).copy_from(come.source());
-        come.len()
+        let arrived = team.fifo_bytes((peer, me), end, end.other, bytes.len());
+        Region::writable(&mut bytes[..arrived.len()]).copy_from(arrived.source());
+        arrived.len()
     }
 
     #[inline]
@@ -122,16 +123,16 @@ impl Fifos for SharedFifos {
     }
 
     #[inline]
-    fn lend(&self, rank: usize, bytes: &[u8]) -> Option<RendezvousHandle> {
+    fn rendezvous(&self, rank: usize, bytes: &[u8]) -> Option<RendezvousHandle> {
         self.team.group.local_rank_of(rank)?;
-        // What fits in the pipe goes there, so that the sender need not wait.
+        // What fits in the FIFO goes there, so that the sender need not wait.
         let is_large = bytes.len() > BURST.min(self.team.layout.fifo_capacity - LINE);
         RendezvousHandle::new(
             is_large.then(|| self.team.group.job().locate(Source::readable(bytes)))?? as u64,
         )
     }
 
-    fn borrow(
+    fn read_rendezvous(
         &mut self,
         rank: usize,
         handle: RendezvousHandle,
@@ -146,7 +147,7 @@ impl Fifos for SharedFifos {
                 self.fail(Cause::Aborted { rank: self.team.group.rank(), reason });
             }
         }
-        // A lender that failed took its bytes back, perhaps while they were being read.
+        // A sender that failed may have reused its buffer while this rank was reading it.
         fence(Ordering::Acquire);
         self.team.group.check()
     }

@@ -1,8 +1,8 @@
 //! The CPU backend of symcoll: the ranks of a host map each other's memory. Programs use the
 //! `symcoll` crate instead.
 //!
-//! [`Cpu`] has the one-sided primitives. An [`Engine`] runs a team's collectives, with each inbox in
-//! its sender's memory: a put to any number of ranks is one copy, and a signal is one store.
+//! [`Cpu`] has the one-sided primitives. An [`Engine`] runs a team's collectives, with each inbox
+//! in its sender's memory: a put to any number of ranks is one copy, and a signal is one store.
 
 #![deny(unsafe_code)]
 

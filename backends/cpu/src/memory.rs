@@ -90,8 +90,8 @@ impl TeamMemory {
     /// The bytes that a buffer descriptor or a rendezvous handle from `rank` names.
     #[inline]
     pub fn lent(&self, rank: usize, range: Range<usize>) -> io::Result<Region<'_>> {
-        // SAFETY: the owner's call returns only once its peers have signalled that they are done, or
-        // after it has detached the pages. The checker proves this of every algorithm.
+        // SAFETY: the owner's call returns only once its peers have signalled that they are done,
+        // or after it has detached the pages. The checker proves this of every algorithm.
         unsafe { self.group.lent(rank, range) }
     }
 }

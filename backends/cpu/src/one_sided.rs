@@ -1,5 +1,5 @@
-//! The one-sided primitives. On this host a put is a copy and an atomic is the processor's own. Calls
-//! to other hosts go to the network.
+//! The one-sided primitives. On this host a put is a copy and an atomic is the processor's own.
+//! Calls to other hosts go to the network.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{self, Release, SeqCst};
@@ -174,7 +174,7 @@ impl OneSided for Cpu<'_> {
                 .next_if(|&at| condition.holds(at, |index| self.load(memory, index)))
                 .is_some()
             {}
-            waiting.peek().is_none().then_some(())
+            waiting.prefetch().is_none().then_some(())
         };
         self.search("wait_until_all", memory, condition, look).map(drop)
     }

@@ -18,8 +18,8 @@ pub(crate) struct PendingPeers<'a> {
     pub signature: Signature,
     pub ranks: Range<usize>,
     pub stage: Stage,
-    /// Bytes of each packet to fetch along with its entry.
-    pub peek: usize,
+    /// Bytes of each eager buffer to fetch along with its entry.
+    pub prefetch: usize,
 }
 
 impl PendingPeers<'_> {
@@ -29,7 +29,7 @@ impl PendingPeers<'_> {
         for call in *agreed + 1..=last {
             let signature = team.entry(team.group.local_rank(), call).signature();
             let ranks = 0..team.group.local_size();
-            PendingPeers { team, call, signature, ranks, stage: POSTED, peek: 0 }.wait()?;
+            PendingPeers { team, call, signature, ranks, stage: POSTED, prefetch: 0 }.wait()?;
             *agreed = call;
         }
         Ok(())
@@ -46,12 +46,13 @@ impl PendingPeers<'_> {
         Ok(())
     }
 
-    /// Fetches the start of the packet too, so that it travels with the signal and not after it.
+    /// Polls `rank`. It prefetches the start of the eager buffer too, so that the data arrives with
+    /// the signal and not one cache miss after it.
     #[inline(always)]
     pub fn has_arrived(&self, rank: usize) -> bool {
         let (memory, entry) = (self.team.of(rank), self.team.layout.entry(self.call));
         let stage = memory.get::<Entry>(entry).stage(self.call);
-        for line in (0..self.peek).step_by(64) {
+        for line in (0..self.prefetch).step_by(64) {
             memory.prefetch(entry + size_of::<Entry>() + line);
         }
         stage >= self.stage
@@ -85,7 +86,8 @@ impl PendingPeers<'_> {
 
 impl WaitContext for PendingPeers<'_> {
     fn site(&self) -> CallSite {
-        // A collective across hosts makes several calls within each.
+        // A collective across hosts makes several calls within each host, so the network has its
+        // number.
         let number = self.team.group.remote().map_or(self.call, |remote| remote.call());
         CallSite { call: self.signature.kind().into(), sequence: Some(number) }
     }
@@ -98,7 +100,8 @@ impl WaitContext for PendingPeers<'_> {
         self.iter().map(|local_rank| self.team.group.rank_of_local(local_rank)).collect()
     }
 
-    /// Ranks that disagree may be waiting for different things, so this compares them all.
+    /// Ranks that disagree may be waiting for different peers, so this compares every rank's
+    /// signature.
     fn peer_error(&self) -> Option<Cause> {
         let differs = |&rank: &usize| {
             let entry = self.team.entry(rank, self.call);
@@ -110,7 +113,7 @@ impl WaitContext for PendingPeers<'_> {
         self.iter().find_map(|rank| {
             let exit_cause =
                 self.team.group.exit_cause(self.team.group.rank_of_local(rank), Member::RETIRED)?;
-            // It may have signalled between the two looks.
+            // The peer may have signalled just before it went.
             (self.team.entry(rank, self.call).stage(self.call) < self.stage).then_some(exit_cause)
         })
     }

@@ -1,10 +1,10 @@
-//! Runs the kernel over regions, on all of this rank's cores when they are large.
+//! Builds the arguments of the reduce-copy kernel, and runs it. A *pass* is one run of the kernel.
 
 use symcoll_collectives::hierarchical::Convert;
 use symcoll_core::executor::Combine;
 use symcoll_core::{DType, Op};
 use symcoll_kernels::{
-    Kernel, LONG_COPY, Pass, Processor, Target, admit, finish, finish_streaming,
+    Kernel, LONG_COPY, Pass, Processor, Target, finish, finish_streaming, widen_input,
 };
 use symcoll_runtime::memory::{CopyPool, Region, Source};
 
@@ -21,11 +21,11 @@ pub enum CacheHint {
     Own,
     /// In another core's.
     Shared,
-    /// In none, nor will they fit.
+    /// In no cache, and the buffer is too large to fit in one.
     Uncached,
 }
 
-/// Room for the addresses of one pass, so that a call allocates nothing.
+/// Preallocated lists for the addresses of one pass, so that a call allocates nothing.
 pub struct ReduceCopyArguments {
     sources: Box<[*const u8]>,
     targets: Box<[Target]>,
@@ -71,11 +71,12 @@ impl<'a> PassBuilder<'a> {
     }
 
     #[inline(always)]
-    pub fn target(&mut self, target: Region<'a>, lines: CacheHint) {
+    pub fn target(&mut self, target: Region<'a>, hint: CacheHint) {
         let address = target.part(0, self.bytes).start();
-        // Lines that have just been read are here already, and a copy of them is no copy.
+        // A target that is also a source is in this core's cache already. A copy onto itself is
+        // skipped.
         let is_source = || self.sources.items().iter().any(|&source| source == address);
-        match (self.how, lines) {
+        match (self.how, hint) {
             (Combine::Copy, _) if is_source() => {}
             (_, CacheHint::Uncached) => {
                 self.targets.push(Target { address, streaming: !is_source() })
@@ -128,7 +129,7 @@ pub fn convert(
     let count = narrow / dtype.size();
     match how {
         // SAFETY: both regions hold `count` elements.
-        Convert::Widen => unsafe { admit(processor, reduction, from, to, count) },
+        Convert::Widen => unsafe { widen_input(processor, reduction, from, to, count) },
         Convert::Finish(_) if op != Op::Avg && width == 1 && from == to => {}
         Convert::Finish(_) if op != Op::Avg && width == 1 => {
             target.copy_from(source.part(0, narrow))
@@ -138,7 +139,7 @@ pub fn convert(
     }
 }
 
-/// A list in borrowed room. Unlike a `Vec` behind a reference, its length stays in a register.
+/// A list in borrowed storage. Unlike a `Vec` behind a reference, its length stays in a register.
 struct List<'a, T> {
     room: &'a mut [T],
     length: usize,

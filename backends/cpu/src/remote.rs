@@ -1,5 +1,5 @@
-//! The executor of a team that spans hosts. It works on this rank's own buffers, and its inboxes are
-//! the network's messages.
+//! The executor of a team that spans hosts. It works on this rank's own buffers, and its inboxes
+//! are the network's messages.
 
 use std::ops::Range;
 use std::sync::Arc;

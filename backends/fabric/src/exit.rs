@@ -1,4 +1,4 @@
-//! Holds a process's exit back until other hosts have its last frames, and are done with its windows.
+//! Delays the process's exit until other hosts have its last frames, and are done with its windows.
 
 use std::sync::{Mutex, Once, Weak};
 
@@ -26,11 +26,12 @@ pub fn register(server: Weak<dyn Exit>) {
 }
 
 fn finish(status: i32) {
-    // A forked child may have inherited the lock from a thread that it lacks.
+    // A forked child may have inherited this lock while it was held.
     let servers = Vec::from_iter(
         SERVERS.try_lock().iter().flat_map(|servers| servers.iter().filter_map(Weak::upgrade)),
     );
-    // Ranks that are threads may be waiting for each other, so all end before any is waited for.
+    // Ranks that are threads of this process may be waiting for each other, so all begin to shut
+    // down before any is waited for.
     servers.iter().for_each(|server| server.begin(status));
     servers.iter().for_each(|server| server.finish());
 }

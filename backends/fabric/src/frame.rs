@@ -9,7 +9,8 @@ use symcoll_runtime::{Address, Change, Message};
 pub const HEADER: usize = 64;
 pub const MAX_FRAME: usize = HEADER + MAX_MESSAGE;
 
-/// What the shortest frame counts as. This bounds how many frames, and calls, a sender runs ahead.
+/// The fewest credits that a frame costs. This bounds how many frames, and so calls, a sender can
+/// be ahead.
 pub const LEAST_CREDITS: usize = 4 << 10;
 
 pub fn credits(bytes: usize) -> usize {
@@ -20,17 +21,17 @@ pub fn credits(bytes: usize) -> usize {
 pub struct Header {
     /// The sender's rank in the world.
     pub source: usize,
-    /// How many frames it has sent to this rank before. Some networks let one overtake another.
+    /// How many frames it had sent to this rank before. Some networks reorder them.
     pub sequence: u32,
     pub kind: Kind,
 }
 
-/// A request has a ticket, which its reply repeats.
+/// A request has an id, which its reply repeats.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Kind {
     /// Only opens the connection.
     Hello,
-    /// Writes the payload, and then makes the signal.
+    /// Writes the payload, and then applies the signal.
     Put {
         target: Address,
         signal: Option<Change>,
@@ -72,26 +73,27 @@ pub enum Control {
     /// The payload is a message of this collective.
     Message(CallId),
     /// The sender is making this collective, and wants [`Control::Began`] once the receiver is too.
-    Asks(CallId),
+    Probe(CallId),
     /// The sender has begun the collectives up to this one.
     Began(u64),
     /// The sender has not begun this collective, because it is waiting in an earlier one.
     HeldUp(u64),
-    /// The payload continues the pipe from the sender.
+    /// The payload continues the FIFO from the sender.
     Fifo,
-    /// The sender has room for so many more bytes of messages, or of its pipe.
+    /// The sender returns so many credits.
     Credits { class: TrafficClass, bytes: usize },
     /// The sender has raised these flags, after making so many collectives.
     Flags { flags: u32, calls: u64 },
     /// The payload is the team's failure.
     Failed,
-    /// The sender has reserved this offset for a shrunk team, and takes the receiver for its chair.
+    /// The sender has reserved this offset for a shrunk team, and regards the receiver as the
+    /// coordinator.
     Shrinking { offset: usize },
     /// The payload is the shrunk team.
     Shrunk,
 }
 
-/// What a team's payload is for. Each lane holds only so much that has not been read.
+/// What a team's payload is for. Each class has its own credits.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum TrafficClass {
     Messages,
@@ -115,7 +117,7 @@ impl Frame {
         Self { buffer: vec![0; bytes].into(), length: 0 }
     }
 
-    /// A copy that takes no more memory than it must.
+    /// A copy in a buffer of exactly its length.
     pub fn compact(&self) -> Self {
         Self { buffer: self.bytes().into(), length: self.length }
     }

@@ -1,7 +1,9 @@
-//! A TCP connection to each rank on another host, which that host's kernel answers for.
+//! A TCP keepalive connection to each rank on another host. That host's kernel answers for the
+//! rank.
 //!
-//! It closes when the rank dies, stays up while the rank is merely stopped, and times out when the
-//! host or the link is down. It carries only the words below, about how the rank ends.
+//! The connection closes when the rank dies, stays up while the rank is only stopped, and times out
+//! when the host or the link is down. It carries only single bytes, the flags below, which say how
+//! the rank ends.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -15,32 +17,34 @@ use rustix::net::sockopt;
 use symcoll_runtime::PeerState;
 use symcoll_runtime::memory::CloseOnFork;
 
-/// It will have meant to end.
+/// The peer announced a clean shutdown.
 pub const CLOSED: u8 = 1;
-/// All its frames have come, and it will send no more but replies.
+/// All the peer's frames have arrived. From now on it sends only replies.
 pub const ENDED: u8 = 2;
-/// It has given up on delivering its last frames.
+/// The peer could not deliver its last frames.
 pub const GAVE_UP: u8 = 4;
 
-/// It will not even reply.
+/// The peer's process is gone or cannot be reached, so no reply will come.
 const GONE: u8 = 8;
-/// It cannot be reached, and may still be running.
+/// The peer cannot be reached, and may still be running.
 const CUT_OFF: u8 = 16;
-/// A frame to it has been lost.
+/// A frame to or from the peer has been lost.
 const SUSPECT: u8 = 32;
-/// Its kernel reset the connection. It has died, or else timed out on a link that has since come back.
+/// The peer's kernel reset the connection. Either the peer died, or it timed out on a link that has
+/// since come back.
 const RESET: u8 = 64;
 
-/// How long a dead rank's last frames get to arrive.
+/// How long a peer's last frames get to arrive after its connection has closed.
 const GRACE: Duration = Duration::from_millis(20);
-/// How long a rank gets to turn out dead, once a frame to it has been lost.
-const DOUBT: Duration = Duration::from_secs(1);
+/// After a lost frame, how long to wait for proof that the peer died, before it counts as
+/// unreachable.
+const LOSS_GRACE: Duration = Duration::from_secs(1);
 
 pub struct Keepalives {
     /// By world rank. Those of this host have none.
     sockets: Vec<Option<CloseOnFork<TcpStream>>>,
     states: Vec<AtomicU8>,
-    pub is_dismissed: AtomicBool,
+    pub is_stopped: AtomicBool,
 }
 
 impl Keepalives {
@@ -59,7 +63,7 @@ impl Keepalives {
         }
         let states = sockets.iter().map(|_| AtomicU8::new(0)).collect();
         let sockets = sockets.into_iter().map(|socket| socket.map(CloseOnFork::from)).collect();
-        Ok(Self { sockets, states, is_dismissed: AtomicBool::new(false) })
+        Ok(Self { sockets, states, is_stopped: AtomicBool::new(false) })
     }
 
     /// The ranks on other hosts.
@@ -71,7 +75,7 @@ impl Keepalives {
         self.sockets[peer].is_some()
     }
 
-    pub fn say(&self, peer: usize, word: u8) {
+    pub fn announce(&self, peer: usize, word: u8) {
         // A peer that has gone need not know.
         let _ = self.sockets[peer].as_deref().map(|mut socket| socket.write(&[word]));
     }
@@ -93,7 +97,7 @@ impl Keepalives {
         self.states[peer].load(SeqCst) & GAVE_UP != 0
     }
 
-    /// How `peer` stands, whatever the team.
+    /// The state of the process of `peer`.
     pub fn peer_state(&self, peer: usize) -> PeerState {
         let has = |state| self.states[peer].load(SeqCst) & state != 0;
         PeerState {
@@ -104,7 +108,8 @@ impl Keepalives {
         }
     }
 
-    /// Listens until it is dismissed, and calls `changed` with each peer whose fate has.
+    /// Polls the connections until `is_stopped` is set, and calls `changed` with each peer whose
+    /// state has changed.
     pub fn watch(&self, changed: impl Fn(usize)) {
         let mut open = Vec::from_iter(
             self.sockets
@@ -112,13 +117,13 @@ impl Keepalives {
                 .enumerate()
                 .filter_map(|(peer, socket)| Some((peer, socket.as_deref()?))),
         );
-        // By peer: a fate that takes effect at some time.
+        // By peer: flags that are to be set at some later time.
         let mut due: Vec<Option<(Instant, u8)>> = vec![None; self.sockets.len()];
-        while !self.is_dismissed.load(SeqCst) {
+        while !self.is_stopped.load(SeqCst) {
             let mut polled = Vec::from_iter(
                 open.iter().map(|(_, socket)| PollFd::new(socket.as_fd(), PollFlags::POLLIN)),
             );
-            // An interrupted poll reports nothing ready, and this comes round again.
+            // An interrupted poll reports nothing ready, and the loop polls again.
             let _ = poll(&mut polled, if due.iter().any(Option::is_some) { 5u8 } else { 100 });
             let (mut ready, now) = (
                 Vec::from_iter(polled.iter().map(|fd| fd.any().unwrap_or(true))).into_iter(),
@@ -151,12 +156,13 @@ impl Keepalives {
             });
             for (peer, due) in due.iter_mut().enumerate() {
                 if self.states[peer].load(SeqCst) & (SUSPECT | GONE) == SUSPECT {
-                    due.get_or_insert((now + DOUBT, ENDED | GONE | CUT_OFF));
+                    due.get_or_insert((now + LOSS_GRACE, ENDED | GONE | CUT_OFF));
                 }
                 if let Some((_, state)) = due.take_if(|(time, _)| *time <= now) {
                     if state & CUT_OFF != 0 {
-                        // Otherwise the peer would take this rank's later exit for proof that it took no part in a shrink.
-                        self.say(peer, CUT_OFF);
+                        // Otherwise the peer would take this rank's later exit for proof that it
+                        // took no part in a shrink.
+                        self.announce(peer, CUT_OFF);
                     }
                     self.states[peer].fetch_or(state, SeqCst);
                     changed(peer);

@@ -1,10 +1,10 @@
 //! The backend of symcoll between hosts. Programs use the `symcoll` crate instead.
 //!
 //! All data travels as *frames*: tagged libfabric messages between buffers that this crate owns. So
-//! no memory is registered, no network ever holds a caller's memory after an error, and a put or an
-//! atomic is applied by its target's own processor. Whichever thread waits takes frames in, and a
-//! server thread does when none is waiting. Plain TCP carries only start-up, and a *lifeline* between
-//! each two ranks, which tells a dead rank from a slow one.
+//! no memory is registered, the network never holds a caller's memory after an error, and the
+//! target's own processor applies a put or an atomic. Any thread that waits polls the network, and
+//! a server thread does when none is waiting. Plain TCP carries only start-up, and a keepalive
+//! connection between each two ranks, which tells a dead rank from a slow one.
 
 #![deny(unsafe_code)]
 

@@ -22,10 +22,10 @@ pub struct State {
     pub teams: BTreeMap<u64, TeamState>,
     /// The teams that this rank has left, whose frames it drops.
     pub retired: BTreeSet<u64>,
-    /// By ticket, for the requests that are still waited for.
+    /// By id, for the requests that are still being waited for.
     pub replies: BTreeMap<u64, Option<Frame>>,
     request_ids: u64,
-    /// The teams that have an alert.
+    /// The teams that have a pending error.
     pub with_errors: Vec<u64>,
     arrivals: Vec<Arrival>,
 }
@@ -37,9 +37,10 @@ pub struct Node {
     /// By world rank.
     pub pids: Vec<u32>,
     pub bell: OnceLock<Waker>,
-    /// Set by a caller that polls, so that the server keeps out of its way.
+    /// Set by a thread that is polling the network, so that the server thread does not compete with
+    /// it.
     pub is_driven: AtomicBool,
-    /// Whether the server is doing so, and how to make it look again.
+    /// Whether the server thread is sleeping for that reason, and the eventfd that wakes it.
     pub is_parked: AtomicBool,
     pub wakeup: EventFd,
     /// Whether any of its teams has failed.
@@ -87,7 +88,7 @@ impl Node {
         self.pids[self.rank] != std::process::id()
     }
 
-    /// Works on the state, and then does what that may not be locked for.
+    /// Runs `work` under the lock, and then handles any pending errors without it.
     pub fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
         let mut state = lock(&self.state);
         let had_backlog = state.wire.has_backlog();
@@ -99,7 +100,7 @@ impl Node {
         outcome
     }
 
-    /// Takes in whatever has come, and says whether anything happened.
+    /// Polls the network, and returns whether anything happened.
     pub fn progress(&self) -> bool {
         let has_moved = self.with(State::progress);
         if has_moved {
@@ -112,7 +113,7 @@ impl Node {
         self.bell.get().into_iter().for_each(Waker::ring);
     }
 
-    /// Hands the network back to the server, for a caller that is about to sleep.
+    /// Leaves polling to the server thread, because the caller is about to sleep.
     pub fn rest(&self) {
         self.is_driven.store(false, SeqCst);
         if self.is_parked.load(SeqCst) {
@@ -121,11 +122,12 @@ impl Node {
     }
 
     pub fn wake_server(&self) {
-        // It fails only if the count is full, and so the server is awake.
+        // The write fails only if the counter is full, and then the server is awake already.
         let _ = self.wakeup.write(1);
     }
 
-    /// Failing a team sends frames, and so comes after the lock.
+    /// Releases the lock, and then fails the teams that have pending errors. That sends frames,
+    /// which takes the lock.
     fn unlock(&self, mut state: MutexGuard<State>) {
         state.wire.broken.drain(..).for_each(|peer| self.keepalives.suspect(peer));
         if let Some(error) = state.wire.shortage.take() {
@@ -138,7 +140,7 @@ impl Node {
         }
         let mut errors = Vec::new();
         for id in std::mem::take(&mut state.with_errors) {
-            // The alert stays, so that a thread which overtakes this one acts on it too.
+            // The error stays pending, so that a thread which overtakes this one acts on it too.
             let state = state.teams.get(&id);
             errors.extend(
                 state.and_then(|state| Some((state.group.upgrade()?, state.pending_error.clone()))),
@@ -165,7 +167,7 @@ impl Node {
 }
 
 impl State {
-    /// Sends a request, and returns its ticket.
+    /// Sends a request, and returns its id.
     pub fn ask(&mut self, peer: usize, request: Request) -> u64 {
         self.request_ids += 1;
         self.replies.insert(self.request_ids, None);
@@ -173,7 +175,7 @@ impl State {
         self.request_ids
     }
 
-    /// The reply to a request, if it has come.
+    /// The reply to a request, if it has arrived.
     pub fn reply(&mut self, request_id: u64) -> Option<Frame> {
         let frame = self.replies.get_mut(&request_id)?.take()?;
         self.replies.remove(&request_id);
@@ -183,12 +185,12 @@ impl State {
     fn progress(&mut self) -> bool {
         let mut arrivals = std::mem::take(&mut self.arrivals);
         let has_moved = self.wire.poll(&mut arrivals);
-        arrivals.drain(..).for_each(|arrival| self.take_in(arrival));
+        arrivals.drain(..).for_each(|arrival| self.handle(arrival));
         self.arrivals = arrivals;
         has_moved
     }
 
-    fn take_in(&mut self, Arrival { source, kind, frame }: Arrival) {
+    fn handle(&mut self, Arrival { source, kind, frame }: Arrival) {
         match kind {
             Kind::Hello => {}
             Kind::Put { target, signal } => {
@@ -214,7 +216,7 @@ impl State {
                 }
                 if !self.retired.contains(&id) {
                     let state = self.teams.entry(id).or_default();
-                    state.hear(&mut self.wire, id, source, control, frame);
+                    state.handle(&mut self.wire, id, source, control, frame);
                     self.with_errors.extend(state.pending_error.is_some().then_some(id));
                 }
             }

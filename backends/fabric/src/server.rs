@@ -16,20 +16,20 @@ use crate::keepalives::{CLOSED, ENDED, GAVE_UP};
 use crate::node::Node;
 use crate::team::Team;
 
-/// How long a rank that ends in disorder waits for its last frames to arrive.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long a rank that did not shut down cleanly waits for its last frames to arrive.
+const LAST_FRAMES: Duration = Duration::from_secs(1);
 
 pub struct Server {
     pub node: Arc<Node>,
     has_closed: AtomicBool,
     /// Whether the process is exiting with a failing status. Its launcher must see that soon.
     is_failing: AtomicBool,
-    /// Set once the rank has ended, to whether that was in good order.
+    /// Set when the rank ends, to whether it shut down cleanly.
     ending: OnceLock<bool>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-/// The rank's hold on its server.
+/// The rank's handle on its server. Dropping it ends the rank.
 pub struct Handle(Arc<Server>);
 
 impl Handle {
@@ -51,7 +51,7 @@ impl Network for Handle {
                 state.windows.release(|_, _, holder| {
                     holder == peer && node.keepalives.peer_state(peer).has_ended
                 });
-                node.keepalives.is_gone(peer).then(|| state.wire.sever(peer))
+                node.keepalives.is_gone(peer).then(|| state.wire.disconnect(peer))
             });
             node.ring();
             node.wake_server();
@@ -67,7 +67,7 @@ impl Network for Handle {
     fn expect_exit(&self) {
         let node = &self.0.node;
         if !self.0.has_closed.swap(true, SeqCst) && !node.is_inherited() {
-            node.keepalives.peers().for_each(|peer| node.keepalives.say(peer, CLOSED));
+            node.keepalives.peers().for_each(|peer| node.keepalives.announce(peer, CLOSED));
         }
     }
 }
@@ -106,32 +106,33 @@ impl Server {
         let started = Instant::now();
         let is_orderly = || self.ending.get() == Some(&true) && !self.is_failing.load(SeqCst);
         let is_late =
-            || started.elapsed() > if is_orderly() { node.settings.timeout } else { LAST_WORDS };
+            || started.elapsed() > if is_orderly() { node.settings.timeout } else { LAST_FRAMES };
 
-        // A peer hears that this rank has ended only once it has all its frames.
+        // A peer is told that this rank has ended only once a ping shows that it has all this
+        // rank's frames.
         let ping = |peer| {
             (
                 peer,
                 node.with(|state| state.wire.is_used(peer).then(|| state.ask(peer, Request::Ping))),
             )
         };
-        let mut untold = Vec::from_iter(node.keepalives.peers().map(ping));
+        let mut unconfirmed = Vec::from_iter(node.keepalives.peers().map(ping));
         self.serve_until(|| {
-            untold.retain(|&(peer, request_id)| {
+            unconfirmed.retain(|&(peer, request_id)| {
                 let is_done = node.keepalives.is_gone(peer)
                     || request_id.is_none_or(|request_id| {
                         node.with(|state| state.reply(request_id)).is_some()
                     });
-                is_done.then(|| node.keepalives.say(peer, ENDED)).is_none()
+                is_done.then(|| node.keepalives.announce(peer, ENDED)).is_none()
             });
-            untold.is_empty() || is_late()
+            unconfirmed.is_empty() || is_late()
         });
-        untold.iter().for_each(|&(peer, _)| node.keepalives.say(peer, GAVE_UP));
-        // On one host, a window outlives its owner until every member has dropped it. So it does here.
+        unconfirmed.iter().for_each(|&(peer, _)| node.keepalives.announce(peer, GAVE_UP));
+        // As on one host, a window stays reachable until every member has dropped it.
         self.serve_until(|| {
             !is_orderly() || !node.with(|state| state.windows.are_needed()) || is_late()
         });
-        node.keepalives.is_dismissed.store(true, SeqCst);
+        node.keepalives.is_stopped.store(true, SeqCst);
     }
 
     fn serve_until(&self, mut is_done: impl FnMut() -> bool) {
@@ -139,7 +140,8 @@ impl Server {
         let descriptor = node.with(|state| state.wire.endpoint.descriptor());
         while !is_done() {
             node.is_parked.store(true, SeqCst);
-            // Listening beside a caller that polls would cost a wake-up for each frame.
+            // Sleeping on the network while another thread polls it would cost a wake-up for each
+            // frame.
             let is_driven = node.is_driven.swap(false, SeqCst);
             node.is_parked.store(is_driven, SeqCst);
             if !is_driven
@@ -148,13 +150,13 @@ impl Server {
                 continue;
             }
             let network = descriptor.as_ref().filter(|_| !is_driven);
-            let is_patient = network.is_some() && !node.with(|state| state.wire.has_backlog());
+            let may_sleep_long = network.is_some() && !node.with(|state| state.wire.has_backlog());
             let sources =
                 [Some(node.wakeup.as_fd()), network.map(AsFd::as_fd)].into_iter().flatten();
             let mut polled =
                 Vec::from_iter(sources.map(|source| PollFd::new(source, PollFlags::POLLIN)));
             // However the sleep ends, the loop looks again.
-            if poll(&mut polled, if is_patient { 100u8 } else { 1 }).is_ok()
+            if poll(&mut polled, if may_sleep_long { 100u8 } else { 1 }).is_ok()
                 && polled[0].any() == Some(true)
             {
                 let _ = node.wakeup.read();

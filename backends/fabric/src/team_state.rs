@@ -1,4 +1,5 @@
-//! What a rank keeps for one team that spans hosts. Peers here go by their ranks in the world.
+//! A rank's state for one team that spans hosts: received frames, credits, and the signatures of
+//! recent calls. Peers in this file are world ranks.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Weak;
@@ -10,19 +11,20 @@ use symcoll_runtime::{Group, Survivors};
 use crate::frame::{CallId, Control, Frame, Kind, LEAST_CREDITS, TrafficClass, credits};
 use crate::wire::Wire;
 
-/// Bytes that a lane holds. Room is given back half at a time, so half is always to be had.
+/// The credits of one traffic class, in bytes. A receiver returns them half at a time, so a sender
+/// always gets back to at least half.
 pub const CAPACITY: usize = 2 * MESSAGES_AHEAD * MAX_MESSAGE;
 
 /// The calls whose signatures are remembered: more than a sender can be ahead.
 const HISTORY: usize = 2 * CAPACITY / LEAST_CREDITS;
 
-/// Why a team must fail.
+/// An error that is to fail the team once the network's lock is released.
 #[derive(Clone)]
 pub enum PendingError {
     Failed(Failure),
     /// A frame was dropped for want of memory.
     Exhausted(String),
-    /// `peer` made the call that it claims, and this rank made `own`.
+    /// `peer` made the call `call_id`, and this rank made `own` with the same number.
     Mismatch {
         peer: usize,
         call_id: CallId,
@@ -30,14 +32,14 @@ pub enum PendingError {
     },
 }
 
-/// One lane, in both directions.
+/// The flow control of one traffic class with one peer, in both directions.
 #[derive(Default)]
 pub struct Flow {
-    /// Frames that have come. Those of collectives have a claim.
+    /// Received frames. Those of collectives come with their call's id.
     pub inbox: VecDeque<(Option<CallId>, Frame)>,
-    /// The weight of frames that have been read, and whose room the peer has yet to hear of.
+    /// Credits for frames that this rank has read, which it has yet to return to the peer.
     pub owed: usize,
-    /// The weight of this rank's frames for which the peer has yet to give room back.
+    /// Credits that this rank has spent, and the peer has yet to return.
     pub outstanding: usize,
 }
 
@@ -45,10 +47,12 @@ pub struct Flow {
 pub struct Peer {
     pub flags: u32,
     pub flows: [Flow; 2],
-    /// Bytes that are yet to go down its pipe, and that have been read from the first frame from it.
+    /// FIFO bytes that have not been sent yet, and how many bytes of the oldest received FIFO frame
+    /// have been read.
     pub unflushed: Vec<u8>,
     pub read: usize,
-    /// The latest collective in which it was sent a message, and the latest that it is known to have begun.
+    /// The latest collective in which this rank sent it a message, and the latest that it is known
+    /// to have begun.
     pub addressed: Option<CallId>,
     pub began: u64,
     /// The latest collective that it could not begin, as it was waiting in an earlier one.
@@ -70,10 +74,11 @@ pub struct TeamState {
     history: VecDeque<Signature>,
     /// Whether that collective is in a slow wait.
     pub is_waiting: bool,
-    /// Claims of collectives that this rank has yet to begin: from whom, and whether it wants to hear.
+    /// By number, collectives that peers have begun and this rank has not: the peer, its signature,
+    /// and whether it wants an answer.
     early: BTreeMap<u64, Vec<(usize, Signature, bool)>>,
-    /// By rank in the team, those that have writes with no answer after them, and a count that tells
-    /// later writes from those.
+    /// By rank in the team, the targets of writes that no `quiet` has confirmed yet, each with the
+    /// serial number of its latest write.
     pub written: BTreeMap<usize, u64>,
     puts: u64,
     /// The peers that the latest collective has sent to.
@@ -106,8 +111,8 @@ impl TeamState {
         }
     }
 
-    /// Takes in a frame of the team `id`.
-    pub fn hear(
+    /// Handles a control message for the team `id`.
+    pub fn handle(
         &mut self,
         wire: &mut Wire,
         id: u64,
@@ -121,7 +126,7 @@ impl TeamState {
                 peer.flows[TrafficClass::Messages as usize].inbox.push_back((Some(call_id), frame));
                 self.compare(wire, id, source, call_id, false);
             }
-            Control::Asks(call_id) => self.compare(wire, id, source, call_id, true),
+            Control::Probe(call_id) => self.compare(wire, id, source, call_id, true),
             Control::Began(call) => peer.began = peer.began.max(call),
             Control::HeldUp(call) => peer.held_up = call,
             Control::Fifo => peer.flows[TrafficClass::Fifo as usize].inbox.push_back((None, frame)),
@@ -144,7 +149,8 @@ impl TeamState {
         }
     }
 
-    /// Notes that a frame of `bytes` from `source` has been read.
+    /// Notes that a frame of `bytes` from `source` has been read, and returns credits if enough are
+    /// owed.
     pub fn consume(
         &mut self,
         wire: &mut Wire,

@@ -23,20 +23,21 @@ pub struct Arrival {
 
 #[derive(Default)]
 struct Link {
-    /// Only the job's ranks know it, and the peer receives nothing else.
+    /// The peer receives only frames with this tag, which only the job's ranks know.
     tag: u64,
     sent: u32,
     received: u32,
-    /// Frames that have overtaken another, by sequence.
+    /// Frames that arrived out of order, by sequence number.
     early: BTreeMap<u32, Arrival>,
     /// Frames that the provider had no room for.
     outbox: VecDeque<Frame>,
-    /// The weight of the frames that are in the outbox, or with the provider.
+    /// The credits of the frames that are in the outbox, or that the provider has yet to send.
     unsent: usize,
-    /// Whether frames stay in the outbox, as it is for the peer to connect.
-    awaits_call: bool,
+    /// Whether frames stay in the outbox until the peer connects. See
+    /// `Endpoint::needs_one_connector`.
+    awaits_connection: bool,
     is_used: bool,
-    is_severed: bool,
+    is_disconnected: bool,
 }
 
 pub struct Wire {
@@ -46,7 +47,7 @@ pub struct Wire {
     links: Vec<Link>,
     /// The peers whose outboxes hold frames.
     backlog: BTreeSet<usize>,
-    /// The peers from which a frame is missing although later ones have come, and since when.
+    /// The peers from which a frame is missing although later ones have arrived, and since when.
     gaps: BTreeMap<usize, Instant>,
     link_timeout: Duration,
     posted: usize,
@@ -54,7 +55,7 @@ pub struct Wire {
     events: Vec<Event>,
     /// The peers to or from which a frame has been lost.
     pub broken: Vec<usize>,
-    /// Set when there was no memory for a frame, which every team must then fail for.
+    /// Set when a frame was dropped for lack of memory. Every team must then fail.
     pub shortage: Option<Error>,
 }
 
@@ -82,9 +83,9 @@ impl Wire {
             shortage: None,
         };
         wire.post();
-        if wire.endpoint.needs_one_caller() {
+        if wire.endpoint.needs_one_connector() {
             (0..rank).for_each(|lower| wire.send(lower, Kind::Hello, &[]));
-            wire.links[rank + 1..].iter_mut().for_each(|higher| higher.awaits_call = true);
+            wire.links[rank + 1..].iter_mut().for_each(|higher| higher.awaits_connection = true);
         }
         wire
     }
@@ -106,7 +107,7 @@ impl Wire {
         let Some(mut frame) = frame else { return };
         let (link, (header, payload)) =
             (&mut self.links[peer], frame.room()[..length].split_at_mut(HEADER));
-        if link.is_severed {
+        if link.is_disconnected {
             return;
         }
         // Every header fits, as a test shows.
@@ -120,7 +121,8 @@ impl Wire {
         self.take_events(&mut Vec::new());
     }
 
-    /// Moves what can move, and appends the frames whose turn has come.
+    /// Polls the provider, retries the outboxes, and appends the received frames that are next in
+    /// order.
     pub fn poll(&mut self, arrivals: &mut Vec<Arrival>) -> bool {
         self.endpoint.poll(&mut self.events);
         std::mem::take(&mut self.backlog).into_iter().for_each(|peer| self.dispatch(peer));
@@ -140,9 +142,9 @@ impl Wire {
         }
     }
 
-    /// The weight of the frames for `peer` that have yet to leave.
+    /// The credits of the frames for `peer` that have not been sent yet.
     pub fn unsent(&self, peer: usize) -> usize {
-        if self.links[peer].is_severed { 0 } else { self.links[peer].unsent }
+        if self.links[peer].is_disconnected { 0 } else { self.links[peer].unsent }
     }
 
     /// Whether anything has been sent to `peer`.
@@ -150,20 +152,20 @@ impl Wire {
         self.links[peer].is_used
     }
 
-    /// Whether something must be tried again, although no descriptor will say when.
+    /// Whether a send or a receive must be retried. No descriptor signals when it can be.
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty() || self.posted < POSTED
     }
 
     /// Stops sending to a peer that has gone.
-    pub fn sever(&mut self, peer: usize) {
-        self.links[peer].is_severed = true;
+    pub fn disconnect(&mut self, peer: usize) {
+        self.links[peer].is_disconnected = true;
         self.links[peer].outbox.clear();
     }
 
     fn dispatch(&mut self, peer: usize) {
         let link = &mut self.links[peer];
-        if link.awaits_call {
+        if link.awaits_connection {
             return;
         }
         while let Some(frame) = link.outbox.pop_front() {
@@ -200,7 +202,7 @@ impl Wire {
     fn order(&mut self, frame: Frame, arrivals: &mut Vec<Arrival>) {
         let Some(Header { source, sequence, kind }) = frame.header() else { return };
         let Some(link) = self.links.get_mut(source) else { return };
-        if std::mem::take(&mut link.awaits_call) {
+        if std::mem::take(&mut link.awaits_connection) {
             self.backlog.insert(source);
         }
         let arrival = Arrival { source, kind, frame };

@@ -192,7 +192,8 @@ impl View {
         let bytes =
             Bytes { address: buffer.buf_ptr().expose_provenance(), length: buffer.len_bytes() };
         let (size, is_writable) = (buffer.item_size(), !buffer.readonly());
-        let kind = if code == u8::MAX { Kind::of_format(format, size) } else { Kind::new(code, size) };
+        let kind =
+            if code == u8::MAX { Kind::of_format(format, size) } else { Kind::new(code, size) };
         Ok(Self {
             bytes,
             kind,

@@ -1,9 +1,9 @@
 //! Proves the shipped algorithms right for one layout of ranks on hosts.
 //!
-//! Each rank's calls of the primitives are recorded as a *trace*, and the traces are then played once
-//! against a model of memory. One play is a proof, because control flow never depends on payload and
-//! each counter has one writer and only grows: the same waits pair with the same signals in every
-//! real run. The play finds
+//! Each rank's calls of the primitives are recorded as a *trace*, and the traces are then played
+//! once against a model of memory. One play is a proof, because control flow never depends on
+//! payload and each counter has one writer and only grows: the same waits pair with the same
+//! signals in every real run. The play finds
 //!
 //! - a *deadlock*, if ranks remain and none can move;
 //! - a *race*, if two accesses to a byte, one a write, are not ordered by signals and waits;

@@ -27,7 +27,8 @@ pub struct Cost {
     pub signals: usize,
     /// The longest chain of messages between hosts, where a rank sends one at a time.
     pub rounds: usize,
-    /// Bytes that come to a rank from its peers. With several hosts, those that one sends or receives.
+    /// Bytes that come to a rank from its peers. With several hosts, those that one sends or
+    /// receives.
     pub bytes: usize,
 }
 
@@ -40,7 +41,8 @@ pub enum Inboxes {
     Receiver,
 }
 
-/// By local rank, the latest of its times that is known to be in the past. A last entry counts rounds.
+/// By local rank, the latest of its times that is known to be in the past. A last entry counts
+/// rounds.
 type Clock = Rc<[u32]>;
 
 /// A rank, and one of its buffers: an area, whose inbox it is, and the entry of the call queue.
@@ -224,7 +226,8 @@ impl<'a> Model<'a> {
         format!("rank {me}, in call {} ({:?}), {what}", self.ranks[me].calls, self.scenario(me))
     }
 
-    /// The first signal that takes `peer` to `stage` or beyond, in the call `back` before that of `me`.
+    /// The first signal that takes `peer` to `stage` or beyond, in the call `back` before that of
+    /// `me`.
     fn signal(&self, me: usize, peer: usize, back: usize, stage: Stage) -> Option<&Clock> {
         let call = self.ranks[me].signals.len() - 1 - back;
         let signals = self.ranks[self.node_peers(me)[peer]].signals.get(call)?;
@@ -240,7 +243,8 @@ impl<'a> Model<'a> {
         if !self.have_signalled(me, back, &ranks, stage) {
             return false;
         }
-        // Ranks that wait alike share one join. A rank's own signal in it tells that rank nothing new.
+        // Ranks that wait alike share one join. A rank's own signal in it tells that rank nothing
+        // new.
         let own = self.hosts.local_rank(me);
         let is_shared = !ranks.contains(&own) || self.signal(me, own, back, stage).is_some();
         let key = (self.hosts.host(me), self.ranks[me].signals.len() - back, stage, ranks.clone());
@@ -296,7 +300,8 @@ impl<'a> Model<'a> {
         (sources, targets): (&[Place], &[Place]),
         bytes: usize,
     ) -> Checked {
-        // With several hosts, reductions work on accumulators, and conversions are steps of their own.
+        // With several hosts, reductions work on accumulators, and conversions are steps of their
+        // own.
         let is_whole = self.hosts.count() == 1 && how != Combine::Copy;
         let (width, mut total) = (if is_whole { self.width(me) } else { 1 }, Runs::new());
         let first = self.locate(me, me, sources[0], bytes)?;

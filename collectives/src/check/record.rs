@@ -115,7 +115,8 @@ struct Recorder<'a> {
     scenario: &'a Scenario,
     rank: usize,
     trace: &'a mut Trace,
-    /// By local rank, the posts that a first pass found. That pass ends each flat algorithm at its first wait.
+    /// By local rank, the posts that a first pass found. That pass ends each flat algorithm at its
+    /// first wait.
     known: Option<&'a [Vec<Post>]>,
     /// Calls on the host before this collective, up to [`RUN_AHEAD`].
     begun: usize,

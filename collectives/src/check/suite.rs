@@ -90,7 +90,7 @@ pub(super) fn algorithms() -> impl Iterator<Item = (CallKind, Algorithm)> {
     })
 }
 
-/// A call that ends in a short tile: after every slot has been reused, unless the team is large.
+/// A call that ends in a short chunk: after every slot has been reused, unless the team is large.
 pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -> Scenario {
     let memory = if algorithm == Algorithm::Direct { Memory::Symmetric } else { Memory::Private };
     let mut scenario =

@@ -46,8 +46,8 @@ pub fn finish(total: &Runs, width: usize, inputs: usize) -> Runs {
     total.iter().map(|&(at, value)| (at / width, value.map(narrow))).collect()
 }
 
-/// Like floating-point addition, this commutes and is not associative. Combining bytes from different
-/// offsets of the inputs gives garbage.
+/// Like floating-point addition, this commutes and is not associative. Combining bytes from
+/// different offsets of the inputs gives garbage.
 pub fn combine(left: &Runs, right: &Runs) -> Runs {
     let mut starts = Vec::from_iter(left.iter().chain(right).map(|run| run.0));
     starts.sort();

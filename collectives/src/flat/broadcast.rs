@@ -1,8 +1,9 @@
-//! Broadcast, allgather and gather: each sender has one block, and every receiver gets a copy of it.
+//! Broadcast, allgather and gather: each sender has one block, and every receiver gets a copy of
+//! it.
 //!
-//! Staged, a sender puts each chunk of its block to all the receivers at once, and a receiver copies
-//! the chunks out in the order in which they arrive. Direct, a block is read once and written straight
-//! to all the outputs.
+//! Staged, a sender puts each chunk of its block to all the receivers at once, and a receiver
+//! copies the chunks out in the order in which they arrive. Direct, a block is read once and
+//! written straight to all the outputs.
 
 use std::ops::Range;
 
@@ -14,7 +15,8 @@ use crate::blocks::{Blocks, Whole, nth_part, shard_length};
 use crate::ranks::{only, when};
 use crate::select::{Outcome, Plan};
 
-/// Direct, the root has no more work than the others: each rank copies one shard of the root's input.
+/// Direct, the root has no more work than the others: each rank copies one shard of the root's
+/// input.
 #[inline(always)]
 pub fn broadcast(executor: &mut impl Executor, plan: Plan, root: usize, bytes: usize) -> Outcome {
     let size = executor.size();

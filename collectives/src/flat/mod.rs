@@ -1,8 +1,9 @@
 //! The algorithms for ranks that all reach each other alike, as on one host.
 //!
-//! A *block* is one rank's part of a buffer, as the collective defines it. A *shard* is the part of a
-//! buffer that an algorithm gives one rank to work on. A *chunk* is what one round moves. A *direct*
-//! algorithm reads and writes the callers' own buffers, and a *staged* one goes through inboxes.
+//! A *block* is one rank's part of a buffer, as the collective defines it. A *shard* is the part of
+//! a buffer that an algorithm gives one rank to work on. A *chunk* is what one round moves. A
+//! *direct* algorithm reads and writes the callers' own buffers, and a *staged* one goes through
+//! inboxes.
 
 mod broadcast;
 mod direct;
@@ -26,7 +27,8 @@ pub fn run(executor: &mut impl Executor, call: &Call, plan: Plan) -> Outcome {
     let (bytes, size, element) = (call.bytes, executor.size(), call.dtype.size());
     let reduction = |how, receivers| Reduction { how, receivers, bytes };
     match call.collective {
-        // Every rank polls every other's counter. The loads overlap, so this beats a tree on one host.
+        // Every rank polls every other's counter. The loads overlap, so this beats a tree on one
+        // host.
         Collective::Barrier => {
             executor.signal(POSTED);
             executor.wait_until_all(0..size, POSTED).map(|()| Algorithm::OneShot)

@@ -1,13 +1,14 @@
 //! Streams a message of any size through inboxes of a fixed size.
 //!
-//! In each *round* a rank puts one chunk into a *slot* of its receivers' inboxes and signals, and then
-//! reads the previous round's chunks out of its own inbox. That lag of one round means that ranks in
-//! step never wait. So the signal of round `t` says "I have put the rounds up to `t`, and read those up
-//! to `t - 2`".
+//! In each *round* a rank puts one chunk into a *slot* of its receivers' inboxes and signals, and
+//! then reads the previous round's chunks out of its own inbox. That lag of one round means that
+//! ranks in step never wait. So the signal of round `t` says "I have put the rounds up to `t`, and
+//! read those up to `t - 2`".
 //!
-//! Round 0 uses the call's eager buffer, which is always free. A message of one chunk is therefore one
-//! put_signal and one copy out, and its sender need not wait for the receivers. A longer message has to
-//! wait for the slots anyway, so it leaves round 0 empty: slots are cheaper to write.
+//! Round 0 uses the call's eager buffer, which is always free. A message of one chunk is therefore
+//! one put_signal and one copy out, and its sender need not wait for the receivers. A longer
+//! message has to wait for the slots anyway, so it leaves round 0 empty: slots are cheaper to
+//! write.
 
 use std::ops::Range;
 
@@ -47,8 +48,8 @@ impl Slot {
         stage(self.round)
     }
 
-    /// Waits until this rank may put into the slot. Its `readers` are done with a chunk once they have
-    /// signalled the second round after it.
+    /// Waits until this rank may put into the slot. Its `readers` are done with a chunk once they
+    /// have signalled the second round after it.
     #[inline(always)]
     pub fn wait_until_free(
         self,
@@ -82,8 +83,8 @@ pub fn chunks(bytes: usize, chunk_bytes: usize) -> usize {
     if bytes <= chunk_bytes { 1 } else { bytes.div_ceil(chunk_bytes) }
 }
 
-/// Runs the rounds. `puts` lists what this rank sends in a slot, unless it has no `readers`. `receive`
-/// waits for a slot's senders, and reads it.
+/// Runs the rounds. `puts` lists what this rank sends in a slot, unless it has no `readers`.
+/// `receive` waits for a slot's senders, and reads it.
 #[inline(always)]
 pub fn run<E: Executor, P: IntoIterator<Item = Put>>(
     executor: &mut E,

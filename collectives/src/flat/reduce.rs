@@ -1,7 +1,7 @@
 //! Allreduce, reduce, scan and reduce_scatter.
 //!
-//! Every algorithm here reduces an element in one pass over all the inputs, in rank order. None forms
-//! partial sums, which is why they all give the same bits.
+//! Every algorithm here reduces an element in one pass over all the inputs, in rank order. None
+//! forms partial sums, which is why they all give the same bits.
 
 use std::ops::Range;
 
@@ -81,8 +81,9 @@ impl Reduction {
 
     /// Each rank reduces its `shard` of all the inputs, and writes the result to all the outputs.
     ///
-    /// The peers' inputs are in `area`. If they were first copied to the outputs, the result goes to
-    /// cache lines that this core has just fetched, and the inputs' lines stay with their owners.
+    /// The peers' inputs are in `area`. If they were first copied to the outputs, the result goes
+    /// to cache lines that this core has just fetched, and the inputs' lines stay with their
+    /// owners.
     #[inline(always)]
     fn direct(self, executor: &mut impl Executor, area: Area, shard: Range<usize>) -> Outcome {
         let (me, size) = (executor.rank(), executor.size());
@@ -119,13 +120,14 @@ impl Reduction {
         )
     }
 
-    /// A reduce_scatter and then an allgather, for each chunk. Every rank puts each shard to the rank
-    /// that *owns* it. The owner reduces the shard, and puts the result to the receivers, who collect
-    /// it. So the work of a rank does not grow with the team.
+    /// A reduce_scatter and then an allgather, for each chunk. Every rank puts each shard to the
+    /// rank that *owns* it. The owner reduces the shard, and puts the result to the receivers, who
+    /// collect it. So the work of a rank does not grow with the team.
     ///
-    /// The result reuses the cell in which the owner's successor sent its shard, as the owner has just
-    /// fetched those cache lines. The signal of round `t` says that chunks are put up to `t`, reduced
-    /// up to `t - 2`, and collected up to `t - 4`. So after six rounds a slot is free with no further wait.
+    /// The result reuses the cell in which the owner's successor sent its shard, as the owner has
+    /// just fetched those cache lines. The signal of round `t` says that chunks are put up to `t`,
+    /// reduced up to `t - 2`, and collected up to `t - 4`. So after six rounds a slot is free with
+    /// no further wait.
     fn two_shot(self, executor: &mut impl Executor, plan: Plan) -> Outcome {
         const _: () = assert!(TO_COLLECT + 3 <= SLOTS);
         let (me, size) = (executor.rank(), executor.size());

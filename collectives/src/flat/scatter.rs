@@ -35,8 +35,8 @@ pub fn alltoall(executor: &mut impl Executor, plan: Plan, block: usize) -> Outco
     Cells::new(plan, block).exchange(executor, 0..executor.size(), &blocks, &blocks)
 }
 
-/// A rank knows only its own counts. So it first tells its peers where each block goes in its output
-/// and how long the longest is, and each sender checks that against its own counts.
+/// A rank knows only its own counts. So it first tells its peers where each block goes in its
+/// output and how long the longest is, and each sender checks that against its own counts.
 pub fn alltoallv(
     executor: &mut impl Executor,
     plan: Plan,

@@ -42,7 +42,8 @@ impl<T: Hierarchy> Rank<'_, T> {
                 if is_due(&slice) { me.receive(peer, &[slice]) } else { Ok(()) }
             })
         })?;
-        // The blocks for this host's ranks need not be adjacent, so each pair swaps in a call of its own.
+        // The blocks for this host's ranks need not be adjacent, so each pair swaps in a call of
+        // its own.
         let (ranks, own) = (self.node_peers(), hosts.local_rank(self.rank));
         (0..ranks.len()).try_for_each(|round| {
             let partner = (round + ranks.len() - own) % ranks.len();
@@ -55,8 +56,10 @@ impl<T: Hierarchy> Rank<'_, T> {
         })
     }
 
-    /// Bruck's algorithm. A *parcel* is all that one host has for the one some distance after it, by
-    /// sender and then by receiver. In each round, parcels whose distance has that bit move by it.
+    /// Bruck's algorithm among the leaders. A *bundle* is all that one host has for the host some
+    /// distance after it, ordered by sender and then by receiver. In the round for each bit, every
+    /// bundle whose distance has that bit set moves that many hosts on. So there are log2(hosts)
+    /// rounds.
     fn through_leaders(&mut self, block: usize) -> Step {
         let (hosts, count, local_size) = (self.hosts, self.hosts.count(), self.node_peers().len());
         let (row, root) = (hosts.size() * block, self.local_leader());

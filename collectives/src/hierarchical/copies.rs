@@ -14,7 +14,7 @@ pub struct Packed {
     pub whole: Slice,
     /// By rank.
     pub slices: Vec<Slice>,
-    /// Where each host's share starts within the whole, and then where the last one ends.
+    /// Where each host's shard starts within the whole, and then where the last one ends.
     bounds: Vec<usize>,
 }
 
@@ -25,7 +25,8 @@ impl Packed {
 }
 
 impl<T: Hierarchy> Rank<'_, T> {
-    /// A long tile is scattered and then gathered, so that the root sends each byte only once.
+    /// A short chunk goes down the tree. A long one is scattered to the leaders, who then allgather
+    /// it, so that the root sends each byte only once.
     pub fn broadcast(&mut self, bytes: usize) -> Step {
         let is_small = self.prefers_tree(bytes, 2, 2 * bytes);
         self.each_chunk(bytes, self.chunk_length(is_small), |me, chunk| {
@@ -56,7 +57,7 @@ impl<T: Hierarchy> Rank<'_, T> {
     /// Copies each rank's `own` slice to its one of the `targets`, on the root or on every rank.
     pub fn gather_chunk(&mut self, own: Slice, targets: &[Slice]) -> Step {
         let packed = self.pack(targets, 1);
-        // A leader with no neighbours needs nothing packed, if it has the targets.
+        // A rank that is alone on its host, and has the targets, receives straight into them.
         let is_packed = !(self.is_alone() && self.is_root());
         let (places, hosts, root) =
             (if is_packed { &packed.slices } else { targets }, self.hosts, self.root_host());
@@ -102,12 +103,12 @@ impl<T: Hierarchy> Rank<'_, T> {
         })
     }
 
-    /// Bytes in a tile of one buffer: a message for the tree, or else one for each host.
+    /// Bytes in a chunk of one buffer: a message for the tree, or else one for each host.
     pub fn chunk_length(&self, is_small: bool) -> usize {
         self.sizes.chunk.min(self.sizes.message * if is_small { 1 } else { self.hosts.count() })
     }
 
-    /// Bytes in each host's share of a tile, if each of them grows to `width`.
+    /// Bytes in each host's shard of a chunk, if each of them grows to `width`.
     pub fn shard_length(&self, bytes: usize, width: usize) -> usize {
         bytes.div_ceil(self.hosts.count()).next_multiple_of(self.sizes.grain / width)
     }
@@ -122,12 +123,12 @@ impl<T: Hierarchy> Rank<'_, T> {
         (0..self.hosts.size()).map(|rank| Slice::new(area, clip(blocks.of(rank), chunk))).collect()
     }
 
-    /// The lengths of the neighbours' `slices`, by seat.
+    /// The lengths of this host's ranks' `slices`, by local rank.
     pub fn lengths_here(&self, slices: &[Slice]) -> Vec<usize> {
         self.node_peers().iter().map(|&rank| slices[rank].bytes).collect()
     }
 
-    /// Takes room for `slices`, with each byte grown to `width`.
+    /// Takes scratch memory for `slices`, with each byte grown to `width`.
     pub fn pack(&mut self, slices: &[Slice], width: usize) -> Packed {
         let whole = self.take(slices.iter().map(|slice| slice.bytes * width).sum());
         let (mut packed, mut end) = (Packed { whole, slices: slices.into(), bounds: vec![0] }, 0);

@@ -52,8 +52,8 @@ impl<T: Hierarchy> Rank<'_, T> {
         Ok(partial)
     }
 
-    /// A reduce_scatter among the leaders. It returns the total of this host's `own` shard, which is
-    /// reduced in the order of the tree.
+    /// A reduce_scatter among the leaders. It returns the total of this host's `own` shard, which
+    /// is reduced in the order of the tree.
     pub fn reduce_shards(&mut self, shards: Shards, own: Slice) -> Result<Slice, Halted> {
         self.send_shards(shards);
         self.total_of(0..self.hosts.count(), own)
@@ -72,7 +72,8 @@ impl<T: Hierarchy> Rank<'_, T> {
             let received = self.take(own.bytes);
             return self.receive(self.leader(node.start), &[received]).map(|()| received);
         }
-        // Two operands commute. So a child that is one other host goes second, straight from its inbox.
+        // Two operands commute. So a child that is one other host goes second, straight from its
+        // inbox.
         let [mut first, mut second] = halves(node);
         if second == only(self.host) {
             std::mem::swap(&mut first, &mut second);
@@ -105,8 +106,8 @@ impl<T: Hierarchy> Rank<'_, T> {
         Ok(())
     }
 
-    /// Sends this host's shard straight to each other host that `wants` all the shards, and receives
-    /// them if this host does.
+    /// Sends this host's shard straight to each other host that `wants` all the shards, and
+    /// receives them if this host does.
     pub fn gather_shards(&mut self, shards: Shards, wants: impl Fn(usize) -> bool) -> Step {
         let (me, hosts) = (self.host, self.hosts.count());
         self.send_to(others(me, hosts).filter(|&host| wants(host)), &shards(only(me)));

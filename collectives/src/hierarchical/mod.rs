@@ -1,9 +1,10 @@
 //! Collectives across hosts: within each host, between hosts, and within each host again.
 //!
 //! The parts within a host are the flat algorithms. Between hosts, one *leader* on each does the
-//! puts, so a host sends its data once however many ranks it has. For a small call the leaders follow
-//! a binary tree of hosts. For a large one each host owns a *shard*, which it exchanges directly with
-//! every other host. A long buffer goes chunk by chunk, so that scratch memory stays bounded.
+//! puts, so a host sends its data once however many ranks it has. For a small call the leaders
+//! follow a binary tree of hosts. For a large one each host owns a *shard*, which it exchanges
+//! directly with every other host. A long buffer goes chunk by chunk, so that scratch memory stays
+//! bounded.
 
 mod alltoall;
 mod copies;

@@ -14,8 +14,9 @@ use crate::{Call, Collective, Lengths};
 /// Success, or word that the team has failed.
 pub type Step = Result<(), Halted>;
 
-/// An executor for a team that spans hosts. Its puts and waits are for ranks on other hosts, and its
-/// reductions combine *accumulators*: partial results, in a type that may be wider than the elements.
+/// An executor for a team that spans hosts. Its puts and waits are for ranks on other hosts, and
+/// its reductions combine *accumulators*: partial results, in a type that may be wider than the
+/// elements.
 pub trait Hierarchy: Executor {
     /// Runs the flat algorithm for `call` among the ranks of this host, numbered by local rank.
     fn on_host(&mut self, call: &Call, input: Slice, output: Slice) -> Step;
@@ -83,7 +84,8 @@ impl<'a, T: Hierarchy> Rank<'a, T> {
         self.node_peers().len() == 1
     }
 
-    /// The root leads its host. The last rank leads any other host, since a scan leaves it the total.
+    /// The root leads its host. The last rank leads any other host, since a scan leaves it the
+    /// total.
     pub fn leader(&self, host: usize) -> usize {
         let (members, is_there) =
             (self.hosts.members(host), |&root: &usize| self.hosts.host(root) == host);
@@ -111,7 +113,8 @@ impl<'a, T: Hierarchy> Rank<'a, T> {
         Slice::new(Scratch, start..start + bytes)
     }
 
-    /// Runs `body` for each chunk of `length` in `bytes`. An empty buffer has one, to carry the signature.
+    /// Runs `body` for each chunk of `length` in `bytes`. An empty buffer has one, to carry the
+    /// signature.
     pub fn each_chunk(
         &mut self,
         bytes: usize,
@@ -211,7 +214,8 @@ impl<'a, T: Hierarchy> Rank<'a, T> {
         self.copy_on_host(Collective::Broadcast { root: self.local_leader() }, source, target)
     }
 
-    /// Copies the `own` slice of each rank on this host into the leader's `all`, where they have `lengths`.
+    /// Copies the `own` slice of each rank on this host into the leader's `all`, where they have
+    /// `lengths`.
     pub fn gather_on_host(&mut self, own: Slice, all: Slice, lengths: &[usize]) -> Step {
         let (send, receive, all) = &self.counts(own, all, lengths);
         self.copy_on_host(Collective::Alltoallv { send, receive }, own, *all)

@@ -1,5 +1,6 @@
-//! Reductions across hosts. Each host reduces in rank order, and the hosts' partial results, still in
-//! their accumulators' type, are folded in the order of the tree whichever way they travel.
+//! Reductions across hosts. Each host reduces its ranks' inputs in rank order. The hosts' partial
+//! results, still as accumulators, are then reduced in the order of the tree, whichever way they
+//! travel. So the bits do not depend on the algorithm.
 
 use std::ops::Range;
 
@@ -15,7 +16,8 @@ use crate::blocks::{Blocks, nth_part};
 use crate::ranks::only;
 
 impl<T: Hierarchy> Rank<'_, T> {
-    /// Allreduce and reduce. With no bytes it is a barrier.
+    /// Allreduce and reduce. A short chunk goes up the tree. A long one is a reduce_scatter and
+    /// then a gather among the leaders. With no bytes, this is a barrier.
     pub fn reduce(&mut self, bytes: usize) -> Step {
         let (width, size) = (self.width(), self.hosts.size());
         let is_small = self.prefers_tree(bytes * width, 2, bytes * (width + 1));
@@ -82,7 +84,9 @@ impl<T: Hierarchy> Rank<'_, T> {
         })
     }
 
-    /// Each leader learns, through the tree, the total of the hosts before its own.
+    /// Each host scans its own ranks. At each level of the tree the leaders exchange their
+    /// subtrees' totals, so that each learns the total of the hosts before its own, which its ranks
+    /// then add.
     pub fn scan(&mut self, bytes: usize) -> Step {
         if !self.hosts.are_consecutive() {
             return self.each_chunk(bytes, self.slice_length(1), Self::scan_interleaved);
@@ -117,7 +121,8 @@ impl<T: Hierarchy> Rank<'_, T> {
         })
     }
 
-    /// Where hosts' ranks interleave, no host's total is of use to another. So all inputs travel.
+    /// If the hosts' ranks interleave, a host's total is of no use to another. So every rank
+    /// gathers all the inputs, and reduces those up to its own.
     fn scan_interleaved(&mut self, chunk: Range<usize>) -> Step {
         let inputs = Vec::from_iter((0..self.hosts.size()).map(|_| self.take(chunk.len())));
         self.gather_chunk(Slice::new(Input, chunk.clone()), &inputs)?;
@@ -150,7 +155,7 @@ impl<T: Hierarchy> Rank<'_, T> {
         room
     }
 
-    /// Reduces the neighbours' accumulators, and returns where the leader has the result.
+    /// Reduces this host's ranks' accumulators, and returns where the leader has the result.
     fn reduce_on_host(&mut self, own: Slice, room: Slice) -> Result<Slice, Halted> {
         if self.is_alone() {
             return Ok(own);

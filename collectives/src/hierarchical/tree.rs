@@ -1,4 +1,4 @@
-//! Who speaks to whom in the tree of hosts.
+//! Which leaders exchange messages at each level of the binary tree of hosts.
 
 use std::ops::Range;
 
@@ -6,15 +6,16 @@ use symcoll_core::topology::halves;
 
 /// What one host does at a node of the tree, as results flow up it.
 pub struct Level {
-    /// The child that it is in, and the other.
+    /// The hosts of the subtree that it is in, and those of the sibling subtree.
     pub own: Range<usize>,
     pub other: Range<usize>,
-    /// The hosts to which it sends what its own child has, and the one that sends it the other's.
+    /// The hosts to which it sends its own subtree's data, and the host that sends it the
+    /// sibling's.
     pub to: Vec<usize>,
     pub from: Option<usize>,
 }
 
-/// The junctions of `host`, from the bottom. Results flow to the `root` host, or else to all.
+/// The levels of `host`, from the leaves up. Results flow to the `root` host, or else to all hosts.
 pub fn levels(host: usize, hosts: usize, root: Option<usize>) -> Vec<Level> {
     let representative =
         |child: &Range<usize>| root.filter(|root| child.contains(root)).unwrap_or(child.start);

@@ -1,4 +1,4 @@
-//! The two ends of a reduction, for one whose partial results travel between hosts.
+//! The first and the last step of a reduction whose partial results travel between hosts.
 
 #[cfg(target_arch = "x86_64")]
 use fearless_simd::Simd;
@@ -28,7 +28,7 @@ macro_rules! if_averaged {
 /// # Safety
 ///
 /// Both sides must hold `count` elements, of any alignment, and be equal or apart.
-pub unsafe fn admit(
+pub unsafe fn widen_input(
     processor: Processor,
     (dtype, op): (DType, Op),
     source: *const u8,
@@ -41,13 +41,13 @@ pub unsafe fn admit(
         ends: (*const u8, *mut u8, usize),
         scale: impl Fn(T::Wide) -> T::Wide + Copy,
     ) {
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees the memory.
         at_level!(processor.0, simd => unsafe {
             by_block(ends, #[inline(always)] |block| map(T::widen_all(simd, block), scale))
         })
     }
     let (_mode, ends) = (float_mode::Standard::enter(), (source, target, count));
-    // SAFETY: the caller vouches for the memory.
+    // SAFETY: the caller guarantees the memory.
     unsafe {
         if_averaged!(dtype, op, T => typed::<T>(processor, ends, |lane| lane), with_type!(dtype, T => {
             let factor = <T as Lane>::Wide::from_factor(op.factor());
@@ -60,7 +60,7 @@ pub unsafe fn admit(
 ///
 /// # Safety
 ///
-/// As for [`admit`].
+/// As for [`widen_input`].
 pub unsafe fn finish(
     processor: Processor,
     (dtype, op): (DType, Op),
@@ -74,7 +74,7 @@ pub unsafe fn finish(
         ends: (*const u8, *mut u8, usize),
         divisor: Option<usize>,
     ) {
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees the memory.
         at_level!(processor.0, simd => unsafe {
             by_block(ends, #[inline(always)] |block: [T::Wide; BLOCK]| match divisor {
                 Some(divisor) => T::narrow_all(simd, map(block, #[inline(always)] |lane| lane.divided(divisor))),
@@ -84,7 +84,7 @@ pub unsafe fn finish(
     }
     let (_mode, ends) = (float_mode::Standard::enter(), (source, target, count));
     let divisor = (op == Op::Avg).then_some(inputs);
-    // SAFETY: the caller vouches for the memory.
+    // SAFETY: the caller guarantees the memory.
     unsafe {
         if_averaged!(dtype, op, T => typed::<T>(processor, ends, divisor), with_type!(dtype, T => typed::<T>(processor, ends, divisor)))
     }
@@ -100,7 +100,7 @@ unsafe fn by_block<A: bytemuck::Pod, B>(
     let (source, target, whole) =
         (source.cast::<[A; BLOCK]>(), target.cast::<[B; BLOCK]>(), count / BLOCK);
     let mut last = [A::zeroed(); BLOCK];
-    // SAFETY: the caller vouches for `count` elements, and the last block goes through the stack.
+    // SAFETY: the caller guarantees `count` elements, and the last block goes through the stack.
     unsafe {
         for block in 0..whole {
             target.add(block).write_unaligned(convert(source.add(block).read_unaligned()));

@@ -17,7 +17,7 @@ pub const LONG_COPY: usize = 512;
 pub unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= LONG_COPY && is_x86_feature_detected!("ermsb") {
-        // SAFETY: the caller vouches for the bytes, and the direction flag is clear in Rust.
+        // SAFETY: the caller guarantees the bytes, and the direction flag is clear in Rust.
         return unsafe {
             std::arch::asm!(
                 "rep movsb",
@@ -30,7 +30,7 @@ pub unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
         fn memcpy(target: *mut c_void, source: *const c_void, bytes: usize) -> *mut c_void;
     }
     static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = memcpy;
-    // SAFETY: the caller vouches for the bytes. The volatile read hides which function this is.
+    // SAFETY: the caller guarantees the bytes. The volatile read hides which function this is.
     unsafe { (&raw const MEMCPY).read_volatile()(target.cast(), source.cast(), bytes) };
 }
 

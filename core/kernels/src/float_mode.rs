@@ -32,8 +32,8 @@ impl Drop for Standard {
 #[inline(always)]
 fn is_standard() -> bool {
     const TINY: f32 = f32::from_bits(1);
-    const NUDGE: f32 = 0.75 * f32::EPSILON;
-    static ADDENDS: [f32; 4] = [TINY, NUDGE, -NUDGE, 0.0];
+    const SMALL: f32 = 0.75 * f32::EPSILON;
+    static ADDENDS: [f32; 4] = [TINY, SMALL, -SMALL, 0.0];
     // SAFETY: it reads a static. Being volatile, it keeps the sums from being done at compile time.
     let addends = unsafe { (&raw const ADDENDS).read_volatile() };
     let sums: [f32; 4] = std::array::from_fn(|lane| [TINY, 1.0, -1.0, 0.0][lane] + addends[lane]);

@@ -4,10 +4,10 @@ use symcoll_core::Scalar;
 
 use crate::lanes::Accumulator;
 
-/// An operator on accumulators `A`: `finish(combine(combine(admit(a), admit(b)), admit(c)), 3)`.
+/// An operator on accumulators `A`: `finish(combine(combine(scale(a), scale(b)), scale(c)), 3)`.
 pub trait Fold<A> {
     #[inline(always)]
-    fn admit(input: A, _factor: A) -> A {
+    fn scale(input: A, _factor: A) -> A {
         input
     }
 
@@ -48,7 +48,7 @@ folds! {
         }
     };
     ScaledSum: Scalar |a, b| a.plus(b), {
-        fn admit(input: A, factor: A) -> A {
+        fn scale(input: A, factor: A) -> A {
             input.times(factor)
         }
     };

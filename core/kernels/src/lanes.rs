@@ -48,7 +48,7 @@ pub fn map<A: Copy, B: Pod, const N: usize>(from: [A; N], f: impl Fn(A) -> B) ->
 }
 
 macro_rules! native {
-    ($($($type:ty)* => |$factor:ident| $convert:expr, |$total:ident, $ranks:ident| $divide:expr;)*) => {$($(
+    ($($($type:ty)* => |$factor:ident| $convert:expr;)*) => {$($(
         impl Accumulator for $type {
             #[inline(always)]
             fn from_factor($factor: f64) -> Self {
@@ -62,9 +62,8 @@ macro_rules! native {
 
 
             #[inline(always)]
-            fn divided(self, $ranks: usize) -> Self {
-                let $total = self;
-                $divide
+            fn divided(self, ranks: usize) -> Self {
+                self / ranks as Self
             }
         }
 
@@ -85,8 +84,8 @@ macro_rules! native {
 }
 
 native! {
-    i8 u8 i16 u16 i32 u32 i64 u64 => |factor| factor as i64, |total, ranks| total / ranks as Self;
-    f32 f64 => |factor| factor, |total, ranks| total / ranks as Self;
+    i8 u8 i16 u16 i32 u32 i64 u64 => |factor| factor as i64;
+    f32 f64 => |factor| factor;
 }
 
 macro_rules! fp8 {

@@ -1,6 +1,7 @@
 //! The one kernel under every collective: it reads N sources, combines them in order, and writes
 //! M targets, in a single pass. It is built for each vector level, and chosen at run time.
 
+mod arguments;
 mod convert;
 mod copy;
 mod float_mode;
@@ -13,11 +14,11 @@ mod word;
 
 use std::mem::MaybeUninit;
 
-use fearless_simd::Level;
 use symcoll_core::executor::Combine;
-use symcoll_core::{DType, F8E4M3, F8E5M2, Op, Scalar, Simd, bf16, f16};
+use symcoll_core::{DType, F8E4M3, F8E5M2, Op, Scalar, bf16, f16};
 
-pub use convert::{admit, finish};
+pub use arguments::{Pass, Processor, Target};
+pub use convert::{finish, widen_input};
 pub use copy::{LONG_COPY, copy, prefetch};
 pub use store::finish_streaming;
 pub use word::{load_word, store_word};
@@ -26,62 +27,6 @@ use crate::fold::{And, Avg, Max, Min, Or, Prod, ScaledSum, Sum, Xor};
 use crate::lanes::Lane;
 use crate::mean::Averaged;
 use crate::pass::{Body, run};
-
-/// The memory of one pass.
-#[derive(Clone, Copy)]
-pub struct Pass<'a> {
-    /// What to do with the sources.
-    pub how: Combine,
-    /// Where to read, in the order of combination. There is at least one.
-    pub sources: &'a [*const u8],
-    /// Where to write.
-    pub targets: &'a [Target],
-    /// Where else to write, by [`copy`] from the cache: for memory that other cores hold.
-    pub copy_targets: &'a [*mut u8],
-    /// Bytes to skip at every source and target.
-    pub start: usize,
-    /// The byte at which to stop.
-    pub end: usize,
-}
-
-/// A place to write.
-#[derive(Clone, Copy)]
-pub struct Target {
-    /// Its first byte.
-    pub address: *mut u8,
-    /// Whether to bypass the cache. If so, call [`finish_streaming`] before telling anyone.
-    pub streaming: bool,
-}
-
-/// A vector level that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub struct Processor(Level);
-
-impl Processor {
-    /// The widest level available, up to `limit`.
-    pub fn detect(limit: Simd) -> Self {
-        let level = Level::new();
-        Self(match limit {
-            Simd::Baseline => Level::baseline(),
-            #[cfg(target_arch = "x86_64")]
-            Simd::Avx2 => level.as_avx2().map_or(level, Level::Avx2),
-            _ => level,
-        })
-    }
-
-    /// The name of the instruction set.
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "AVX2",
-            _ if cfg!(target_arch = "x86_64") => "SSE2",
-            _ if cfg!(target_arch = "aarch64") => "NEON",
-            _ => "scalar",
-        }
-    }
-}
 
 /// The kernel for one element type and operator.
 #[derive(Clone, Copy)]
@@ -105,16 +50,16 @@ impl Kernel {
     ///
     /// # Safety
     ///
-    /// Bytes `start..end` of every source must be readable, and of every target writable. They
-    /// need no alignment. For a reduction both bounds are whole elements, and a target that
-    /// overlaps a source is equal to it. An echo overlaps nothing.
+    /// Bytes `start..end` of every source must be readable, and of every target writable. They need
+    /// no alignment. For a reduction both bounds are whole elements, and a target that overlaps a
+    /// source is equal to it. A copy target overlaps nothing.
     #[inline]
     pub unsafe fn run(self, processor: Processor, pass: &Pass) {
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees the memory.
         unsafe {
             match pass.copy_targets {
                 [] => self.run_targets(processor, pass),
-                _ => self.run_echoed(processor, pass),
+                _ => self.run_with_copies(processor, pass),
             }
         }
     }
@@ -137,17 +82,18 @@ impl Kernel {
     #[inline(always)]
     unsafe fn run_targets(self, processor: Processor, pass: &Pass) {
         if pass.how == Combine::Copy {
-            // SAFETY: the caller vouches for the memory.
+            // SAFETY: the caller guarantees the memory.
             return unsafe { pass::stream(processor.0, pass) };
         }
         let _mode = float_mode::Standard::enter();
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees the memory.
         unsafe { (self.body)(processor.0, pass, self.factor) }
     }
 
-    /// Works in chunks that stay in this core's cache until they have been echoed.
+    /// Works in chunks, each of which stays in this core's cache until it has been copied to the
+    /// `copy_targets`.
     #[inline(never)]
-    unsafe fn run_echoed(self, processor: Processor, pass: &Pass) {
+    unsafe fn run_with_copies(self, processor: Processor, pass: &Pass) {
         const CHUNK: usize = 64 << 10;
         #[repr(align(64))]
         struct Bounce {
@@ -163,13 +109,13 @@ impl Kernel {
             let spare = [Target { address, streaming: false }];
             let targets = if bounces { &spare } else { pass.targets };
             let result = if is_copy { pass.sources[0] } else { targets[0].address };
-            // SAFETY: the caller vouches for its memory, and the bounce holds `start..end`.
+            // SAFETY: the caller guarantees its memory, and the bounce holds `start..end`.
             unsafe {
                 if !targets.is_empty() {
                     self.run_targets(processor, &Pass { targets, start, end, ..*pass });
                 }
-                for echo in pass.copy_targets {
-                    copy(echo.add(start), result.wrapping_add(start), end - start);
+                for target in pass.copy_targets {
+                    copy(target.add(start), result.wrapping_add(start), end - start);
                 }
             }
         }

@@ -1,8 +1,8 @@
 //! Integers as the inputs of an average, with accumulators that cannot overflow.
 //!
-//! A sum has at most [`MAX_RANKS`] terms, so it needs ten more bits than its inputs. The layouts are
-//! those that [`Op::accumulator`](symcoll_core::Op::accumulator) names. No processor divides integer
-//! vectors, so quotients are taken in floating point, where they are exact.
+//! A sum has at most [`MAX_RANKS`] terms, so it needs ten more bits than its inputs. The layouts
+//! are those that [`Op::accumulator`](symcoll_core::Op::accumulator) names. No processor divides
+//! integer vectors, so quotients are taken in floating point, where they are exact.
 
 use bytemuck::{Pod, Zeroable};
 use symcoll_core::limits::MAX_RANKS;

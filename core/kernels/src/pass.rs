@@ -56,7 +56,7 @@ fn aligned_start(pass: &Pass, element: usize) -> usize {
 /// As for [`Kernel::run`](crate::Kernel::run).
 pub unsafe fn run<T: Lane, F: Fold<T::Wide>>(level: Level, pass: &Pass, factor: f64) {
     let factor = T::Wide::from_factor(factor);
-    // SAFETY: the caller vouches for `start..end`, and each loop stays within it.
+    // SAFETY: the caller guarantees `start..end`, and each loop stays within it.
     at_level!(level, simd => unsafe {
         let (mut at, mut scalar_end) = (pass.start, aligned_start(pass, size_of::<T>()));
         loop {
@@ -108,13 +108,13 @@ unsafe fn reduce<T: Lane, F: Fold<T::Wide>, const N: usize>(
     // A prefix stops to write after every source, and a plain reduction after all of them.
     let stride = if how == Combine::Prefix { 1 } else { sources.len() };
     while end - at >= size_of::<[T; N]>() {
-        // SAFETY: the caller vouches for these bytes.
-        let mut total = unsafe { admit::<T, F, N>(simd, sources[0].add(at), factor) };
+        // SAFETY: the caller guarantees these bytes.
+        let mut total = unsafe { widen_input::<T, F, N>(simd, sources[0].add(at), factor) };
         let (mut taken, mut wanted) = (1, stride);
         while wanted <= sources.len() {
             for source in &sources[taken..wanted] {
                 // SAFETY: as above.
-                let input = unsafe { admit::<T, F, N>(simd, source.add(at), factor) };
+                let input = unsafe { widen_input::<T, F, N>(simd, source.add(at), factor) };
                 for lane in 0..N {
                     total[lane] = F::combine(total[lane], input[lane]);
                 }
@@ -141,7 +141,7 @@ unsafe fn reduce<T: Lane, F: Fold<T::Wide>, const N: usize>(
 }
 
 #[inline(always)]
-unsafe fn admit<T: Lane, F: Fold<T::Wide>, const N: usize>(
+unsafe fn widen_input<T: Lane, F: Fold<T::Wide>, const N: usize>(
     simd: impl Simd,
     source: *const u8,
     factor: T::Wide,
@@ -152,12 +152,12 @@ unsafe fn admit<T: Lane, F: Fold<T::Wide>, const N: usize>(
             prefetch(source.wrapping_add(AHEAD + line * LINE));
         }
     }
-    // SAFETY: the caller vouches for these bytes, and any bytes are a valid `T`.
+    // SAFETY: the caller guarantees these bytes, and any bytes are a valid `T`.
     let lanes = unsafe { source.cast::<[T; N]>().read_unaligned() };
     map(
         T::widen_all(simd, lanes),
         #[inline(always)]
-        |lane| F::admit(lane, factor),
+        |lane| F::scale(lane, factor),
     )
 }
 
@@ -171,7 +171,7 @@ pub unsafe fn stream(level: Level, pass: &Pass) {
     let Pass { sources, targets, start, end, .. } = *pass;
     let first = aligned_start(pass, 1);
     let last = end - (end - first) % size_of::<Block>();
-    // SAFETY: the caller vouches for `start..end`, which the blocks and the two edges make up.
+    // SAFETY: the caller guarantees `start..end`, which the blocks and the two edges make up.
     at_level!(level, simd => unsafe {
         for at in (first..last).step_by(size_of::<Block>()) {
             let block = sources[0].add(at).cast::<Block>().read_unaligned();

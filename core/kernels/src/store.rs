@@ -18,7 +18,7 @@ pub unsafe fn store<T: Pod, const N: usize>(
     offset: usize,
     block: [T; N],
 ) {
-    // SAFETY: the caller vouches for the bytes, and `stream` gets the alignment that it needs.
+    // SAFETY: the caller guarantees the bytes, and `stream` gets the alignment that it needs.
     unsafe {
         let address = target.address.wrapping_add(offset);
         let is_lines = size_of_val(&block).is_multiple_of(LINE);

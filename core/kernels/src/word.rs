@@ -1,8 +1,8 @@
 //! Loads and stores of one aligned word of a window, as single instructions.
 //!
-//! A window may be viewed as several types, and a put of 8 bytes may cover two 32-bit signals. Rust's
-//! atomics must not race with atomics of another size, but the processors define what such races do.
-//! So these are written in assembly, which the compiler treats as opaque.
+//! A window may be viewed as several types, and a put of 8 bytes may cover two 32-bit signals.
+//! Rust's atomics must not race with atomics of another size, but the processors define what such
+//! races do. So these are written in assembly, which the compiler treats as opaque.
 
 use std::arch::asm;
 
@@ -22,7 +22,7 @@ pub unsafe fn load_word(address: *const u8, bytes: usize) -> u64 {
             asm!($arm, in(reg) address, lateout(reg) word, options(nostack, preserves_flags));
         }};
     }
-    // SAFETY: the caller vouches for the bytes.
+    // SAFETY: the caller guarantees the bytes.
     unsafe {
         match bytes {
             1 => by!("movzx {1:e}, byte ptr [{0}]", "ldarb {1:w}, [{0}]"),
@@ -49,7 +49,7 @@ pub unsafe fn store_word(address: *mut u8, bytes: usize, word: u64) {
             asm!($arm, in(reg) address, in(reg) word, options(nostack, preserves_flags));
         }};
     }
-    // SAFETY: the caller vouches for the bytes.
+    // SAFETY: the caller guarantees the bytes.
     unsafe {
         match bytes {
             1 => by!("mov [{0}], {1:l}", "stlrb {1:w}, [{0}]"),

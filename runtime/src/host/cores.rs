@@ -24,11 +24,12 @@ pub fn by_neighbourhood() -> Vec<usize> {
     cores
 }
 
-/// How many cores each rank has to itself, if every core is shared out among those allowed on it.
+/// How many cores each rank has to itself, if each core is divided among the ranks that may run on
+/// it.
 pub fn shares(allowed: &[Vec<usize>]) -> Vec<f64> {
     let mut users = vec![0.0; CpuSet::count()];
     allowed.iter().flatten().for_each(|&core| users[core] += 1.0);
-    // The margin keeps three thirds from adding up to less than one.
+    // The margin keeps rounding from making three thirds less than one.
     let share =
         |cores: &Vec<usize>| cores.iter().map(|&core| 1.0 / users[core]).sum::<f64>() + 1e-6;
     allowed.iter().map(share).collect()

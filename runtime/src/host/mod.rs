@@ -1,4 +1,4 @@
-//! What this host offers a rank.
+//! The host's cores and memory, and the end of the process.
 
 pub mod cores;
 #[allow(unsafe_code)]

@@ -1,4 +1,5 @@
-//! The books of one rank's symmetric heap. They live outside the heap, where no peer can harm them.
+//! The allocator of one rank's symmetric heap. Its state is in private memory, where no peer can
+//! overwrite it.
 //!
 //! The heap is a row of segments, each twice the size of the last. Segment `k` spans the offsets
 //! from `FIRST_SEGMENT << k` to twice that, so an offset alone tells a peer what to map.

@@ -10,12 +10,12 @@ use symcoll_core::{Error, Result};
 use super::fork::{self, Pages};
 use super::{Heap, Mapping, Region, Reservation};
 
-/// One rank's hold on a symmetric allocation. Dropping it never waits.
+/// One rank's reference to a symmetric allocation. Dropping it never waits.
 pub struct Block {
     heap: Arc<Heap>,
-    /// What other hosts call it.
+    /// The key by which other hosts address it.
     key: u64,
-    /// The part of each member on this host, by seat, mapped for as long as the heap lives.
+    /// The part of each member on this host, by local rank, mapped for as long as the heap lives.
     parts: Box<[Part]>,
     /// Bytes that were asked for.
     bytes: usize,
@@ -38,7 +38,7 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Reservation {
-    /// Maps every member's part, each given as a seat of the job and the offset that it reserved.
+    /// Maps every member's part, each given as its host rank and the offset that it reserved.
     pub fn map_peers(&self, parts: &[(usize, usize)]) -> Result<()> {
         let map = |&(rank, offset): &(usize, usize)| {
             self.heap.region(rank, offset..offset + self.range.len()).map(drop).map_err(|error| {
@@ -73,13 +73,13 @@ impl Reservation {
 }
 
 impl Block {
-    /// Gives it the name by which other hosts reach it.
+    /// Sets the key by which other hosts address it.
     pub fn with_key(mut self, key: u64) -> Self {
         self.key = key;
         self
     }
 
-    /// The name by which other hosts reach it.
+    /// The key by which other hosts address it.
     pub fn key(&self) -> u64 {
         self.key
     }
@@ -89,8 +89,9 @@ impl Block {
         self.bytes
     }
 
-    /// Marks a block whose allocation failed here, but may have succeeded on some peers. The others
-    /// may have reused their offsets, so dropping it touches no peer's part.
+    /// Marks a block whose allocation failed on this rank, but may have succeeded on some peers.
+    /// The peers on which it failed may have reused their offsets, so dropping it touches no peer's
+    /// part.
     pub fn unconfirmed(mut self) -> Self {
         self.is_unconfirmed = true;
         self
@@ -114,12 +115,12 @@ impl Block {
         }
     }
 
-    /// Where a seat's part lies in that rank's heap.
+    /// Where a member's part lies in that rank's heap.
     pub(crate) fn offset(&self, member: usize) -> usize {
         self.parts[member].offset
     }
 
-    /// The address of a seat's part in this process.
+    /// The address of a member's part in this process.
     #[inline]
     pub fn address(&self, member: usize) -> *mut u8 {
         self.parts[member].start
@@ -132,7 +133,7 @@ impl Block {
         unsafe { Region::from_raw(self.parts[member].start, self.bytes) }
     }
 
-    /// The mapping that holds a seat's part, and where in it the part starts.
+    /// The mapping that holds a member's part, and where in it the part starts.
     pub(super) fn mapping(&self, member: usize) -> io::Result<(&Mapping, usize)> {
         let Part { host_rank, offset, .. } = self.parts[member];
         self.heap.mapping(host_rank, offset..offset).map(|(mapping, part)| (mapping, part.start))
@@ -161,7 +162,8 @@ impl Drop for Block {
     }
 }
 
-/// A block that peers reach only when a collective offers it, so that it can lend slices.
+/// A block that peers reach only during a call that publishes it, so that its owner may have slices
+/// of it.
 pub struct Exclusive {
     block: Block,
     own: usize,
@@ -172,7 +174,8 @@ impl Exclusive {
     ///
     /// # Safety
     ///
-    /// Every member must do the same with its `Block`, each for its own part, and use it in no other way.
+    /// Every member must do the same with its `Block`, each for its own part, and use it in no
+    /// other way.
     pub unsafe fn new(block: Block, own: usize) -> Self {
         block.expose(own);
         Self { block, own }

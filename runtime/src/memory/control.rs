@@ -28,8 +28,8 @@ impl Group {
         self.job.heap.region(self.host_rank(local_rank), range)
     }
 
-    /// Makes the pages under `region` private, so that no peer that is still in a failed call on this
-    /// team can write them.
+    /// Makes the pages under `region` private, so that no peer that is still in a failed call on
+    /// this team can write them.
     pub fn detach(&self, region: Region) -> io::Result<()> {
         self.job.heap.detach(region.source(), self.block.offset(self.local_rank()))
     }

@@ -48,7 +48,8 @@ impl CopyPool {
     /// Whether a pass over `bytes` should be [`Self::split`].
     #[inline(always)]
     pub fn is_worthwhile(&self, bytes: usize) -> bool {
-        // A worker of the program's own rayon pool would run its other jobs while holding our locks.
+        // A worker of the program's own rayon pool would run its other jobs while holding our
+        // locks.
         bytes >= 4 * TASK && self.threads > 1 && rayon::current_thread_index().is_none()
     }
 

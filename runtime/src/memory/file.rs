@@ -1,4 +1,5 @@
-//! The one file that holds all the memory of a job. It has no name, so it ends with the last rank.
+//! The memfd that holds all the shared memory of a job. It has no name, so it is freed with the
+//! last rank.
 
 use std::io;
 use std::ops::Range;

@@ -1,5 +1,5 @@
-//! Cuts a forked child off from the job: its sockets close, its calls fail, and it maps none of the
-//! job's file.
+//! Detaches a forked child from the job: its sockets are closed, its calls fail, and it maps none
+//! of the job's memfd.
 //!
 //! A private mapping of the file would go on showing the parent's later writes. So the arrays that
 //! the program can address are copied before the fork, and any other access faults in the child.
@@ -39,7 +39,8 @@ struct Watched {
     sockets: Vec<RawFd>,
 }
 
-/// What a fork under way holds: the lists, so that the child finds them whole, and the copies.
+/// What a thread holds across a fork: the lock, so that the child finds the lists consistent, and
+/// the copies.
 type Held = (MutexGuard<'static, Watched>, Vec<(Pages, Option<Snapshot>)>);
 
 static WATCHED: Mutex<Watched> =
@@ -163,7 +164,8 @@ extern "C" fn in_child() {
     for mapping in std::mem::take(&mut watched.mappings) {
         let Some(length) = NonZeroUsize::new(mapping.len()) else { continue };
         let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
-        // SAFETY: the addresses are those of a live mapping, which this library leaves alone in a child.
+        // SAFETY: the addresses are those of a live mapping, which this library leaves alone in a
+        // child.
         if unsafe {
             mmap_anonymous(NonZeroUsize::new(mapping.start), length, ProtFlags::PROT_NONE, flags)
         }
@@ -174,7 +176,7 @@ extern "C" fn in_child() {
     }
     snapshots.for_each(|(_, snapshot)| _ = restore(snapshot));
     for &socket in &watched.sockets {
-        // SAFETY: the number stays open for its owner to close, but names nothing of use.
+        // SAFETY: the descriptor stays open for its owner to close, but now refers to /dev/null.
         unsafe {
             let nothing = nix::libc::open(c"/dev/null".as_ptr(), nix::libc::O_RDONLY);
             nix::libc::dup3(nothing, socket, nix::libc::O_CLOEXEC);

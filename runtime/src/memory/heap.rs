@@ -1,7 +1,7 @@
 //! The symmetric heap: every rank's arena, mapped segment by segment as it comes into use.
 //!
 //! In the file, the ranks' copies of one segment lie side by side, so the file is only as long as
-//! the largest segment in use demands. Below the first segment is the job's roster.
+//! the largest segment in use demands. Below the first segment is the job's process table.
 
 use std::io;
 use std::ops::Range;
@@ -22,15 +22,17 @@ use crate::host;
 /// Bytes that each part of a block takes beyond those asked for.
 pub const BLOCK_OVERHEAD: usize = size_of::<ReferenceCount>();
 
-/// Pages are committed this many bytes at a time, with a look at what the host has left between.
+/// Pages are committed this many bytes at a time, and the host's free memory is checked between
+/// steps.
 const COMMIT_STEP: usize = 32 << 20;
 
-/// A look takes longer than a small allocation, so one is good for this long, and this many bytes.
+/// Checking free memory takes longer than a small allocation, so one check is reused for this long,
+/// and for this many bytes.
 const CHECK_LASTS: (Duration, usize) = (Duration::from_millis(1), 2 << 20);
 
 pub struct Heap {
     file: Arc<SharedFile>,
-    /// Its seat in the job. So is every other rank here.
+    /// This rank's host rank. Every rank in this file is a host rank.
     rank: usize,
     limit: Option<usize>,
     generation: u32,
@@ -47,12 +49,13 @@ type HasEnded = Box<dyn Fn(usize) -> bool + Send + Sync>;
 #[derive(Default)]
 struct AllocatorState {
     arena: Arena,
-    /// Blocks that this rank has dropped, and some peer has not, each with its members' job ranks.
+    /// Blocks that this rank has dropped, and some peer has not, each with its members' host ranks.
     dropped: Vec<(Range<usize>, Vec<usize>)>,
     /// Pages that are private to this process until their block is dropped.
     detached: Vec<Range<usize>>,
-    /// Offsets that a peer in a failed call may still write, each with the offset of that team's own
-    /// block. Once every member has dropped that block, no such call is under way.
+    /// Offsets that a peer in a failed call may still write, each with the offset of the failed
+    /// team's own block. Once every member has dropped that block, no call on the team is under
+    /// way.
     late_writes: Vec<(usize, usize)>,
     /// Bytes whose offsets stay taken although their pages have been freed.
     written_off: usize,
@@ -117,7 +120,8 @@ impl Heap {
 
     /// Sets aside `bytes` of zeroed pages, as `members` ranks of this host are each doing.
     ///
-    /// An error's message lacks its subject, which is this rank in whatever team is allocating.
+    /// An error's message starts with its verb. The caller prefixes the rank, as numbered in the
+    /// allocating team.
     pub fn reserve(self: &Arc<Self>, bytes: usize, members: usize) -> Result<Reservation> {
         let refuse = |reason: &dyn std::fmt::Display| {
             Error::Exhausted(format!("needs {bytes} bytes of symmetric memory: {reason}"))
@@ -166,8 +170,8 @@ impl Heap {
         (!is_detached).then_some(offset)
     }
 
-    /// Puts the pages under `region` out of every peer's reach, after a failed call on the team whose
-    /// own block is at the offset `team`.
+    /// Makes the pages under `region` private, so that no peer can write them. `team` is the offset
+    /// of the block of the team whose call failed.
     pub fn detach(&self, region: Source, team: usize) -> io::Result<()> {
         let Some(offset) = self.offset_of(region) else { return Ok(()) };
         let page = page_size();
@@ -187,11 +191,13 @@ impl Heap {
         Ok(())
     }
 
-    /// Gives up this rank's hold on a block, whose parts are each a job rank and a range. The last
-    /// member to do so frees a part's pages, and its owner reuses the offsets when it next looks.
+    /// Drops this rank's reference to a block, whose parts are each a host rank and a range. The
+    /// last member to do so frees a part's pages, and the owner reuses the offsets at a later
+    /// allocation.
     pub(super) fn release(&self, parts: &[(usize, Range<usize>)]) {
         let Some(own) = parts.iter().position(|part| part.0 == self.rank) else { return };
-        // A detached last page would hide the peers' releases.
+        // The reference count is in the last page, which must be shared again to show the peers'
+        // drops.
         let is_stuck = |pages: &mut Range<usize>| {
             !parts[own].1.contains(&pages.start)
                 || self
@@ -211,8 +217,9 @@ impl Heap {
         self.reclaim(&mut state);
     }
 
-    /// Frees the pages of this rank's part of an unconfirmed block, and keeps its offsets from reuse.
-    /// The first page stays, since a team's has the flag which says that this rank has left.
+    /// Frees the pages of this rank's part of an unconfirmed block, and keeps its offsets from
+    /// reuse. The first page stays: in a team's block, it holds the flag which says that this rank
+    /// has left.
     pub(super) fn write_off(&self, parts: &[(usize, Range<usize>)]) {
         for (_, own) in parts.iter().filter(|part| part.0 == self.rank) {
             let _ = self.discard(self.rank, own.start + page_size()..own.end);
@@ -254,7 +261,8 @@ impl Heap {
         }
     }
 
-    /// The kernel would answer too large a demand by killing a process, so this asks first.
+    /// Commits pages after checking that the host has them, as the kernel would otherwise kill a
+    /// process.
     fn commit(&self, range: Range<usize>, members: usize) -> io::Result<()> {
         for start in range.clone().step_by(COMMIT_STEP) {
             let step = start..range.end.min(start + COMMIT_STEP);

@@ -33,7 +33,7 @@ impl Mapping {
         let Some(length) = NonZeroUsize::new(part.len()) else { return Ok(()) };
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         let offset = (self.bytes.start + part.start) as i64;
-        // SAFETY: the caller vouches for the addresses.
+        // SAFETY: the caller guarantees the addresses.
         unsafe {
             mmap(
                 NonZeroUsize::new(address),
@@ -72,11 +72,13 @@ impl Mapping {
     }
 
     fn remap(&self, part: Range<usize>, flags: MapFlags) -> io::Result<()> {
-        // SAFETY: only this mapping's own addresses are replaced, and with the same bytes of the file.
+        // SAFETY: only this mapping's own addresses are replaced, and with the same bytes of the
+        // file.
         unsafe { self.map(self.addresses.as_ptr().addr() + part.start, part, flags) }
     }
 
-    /// Makes the pages of `part` private, with their contents, so that no peer's write reaches them.
+    /// Makes the pages of `part` private, with their contents, so that no peer's write reaches
+    /// them.
     pub fn detach(&self, part: Range<usize>) -> io::Result<()> {
         self.remap(part.clone(), MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE)?;
         // A private page follows the file until it is written.

@@ -38,8 +38,9 @@ impl Overlay {
             Error::Exhausted(format!("cannot share {} bytes: {error}", pages.len()))
         };
         let (mapping, start) = block.mapping(local_rank).map_err(refused)?;
-        // This library's own statics may be among the pages, so nothing comes between the two steps.
-        // SAFETY: the caller vouches for the pages, which keep their contents.
+        // This library's own statics may be among the pages, so nothing comes between the two
+        // steps.
+        // SAFETY: the caller guarantees the pages, which keep their contents.
         unsafe {
             block.region(local_rank).part(0, pages.len()).copy_from(region(&pages));
             mapping

@@ -1,4 +1,4 @@
-//! Who has dropped one part of a block. The record lies at the end of that part.
+//! Records which members have dropped one part of a block. The record lies at the end of that part.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,7 +10,8 @@ const FREED: u64 = u64::MAX;
 
 #[repr(C, align(64))]
 pub struct ReferenceCount {
-    /// Adding to this is the last that a member does with the part, unless it is the last member.
+    /// The number of members that have dropped the part. Adding to it is a member's last access,
+    /// unless that member is the last one and frees the pages.
     count: AtomicU64,
     /// A bit for each member, set before it adds to `count`.
     members: [AtomicU64; MAX_RANKS / 64],

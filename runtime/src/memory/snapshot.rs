@@ -21,7 +21,7 @@ impl Snapshot {
     /// `pages` must be mapped.
     pub unsafe fn of(pages: &Range<usize>) -> io::Result<Self> {
         let mut copy = MmapMut::map_anon(pages.len())?;
-        // SAFETY: the caller vouches for the pages.
+        // SAFETY: the caller guarantees the pages.
         Region::writable(&mut copy).copy_from(unsafe { region(pages) });
         Ok(Self { copy, address: pages.start })
     }
@@ -37,7 +37,7 @@ impl Snapshot {
             MRemapFlags::MREMAP_MAYMOVE | MRemapFlags::MREMAP_FIXED,
             NonNull::new(with_exposed_provenance_mut(self.address)),
         );
-        // SAFETY: the caller vouches for the pages, and the copy's old addresses are forgotten.
+        // SAFETY: the caller guarantees the pages, and the copy's old addresses are forgotten.
         unsafe { mremap(copy, length, length, flags, target) }?;
         std::mem::forget(self.copy);
         Ok(())
@@ -48,6 +48,6 @@ impl Snapshot {
 ///
 /// `pages` must be mapped for `'a`.
 pub(super) unsafe fn region<'a>(pages: &Range<usize>) -> Source<'a> {
-    // SAFETY: the caller vouches for them.
+    // SAFETY: the caller guarantees them.
     unsafe { Region::from_raw(with_exposed_provenance_mut(pages.start), pages.len()) }.source()
 }

@@ -1,22 +1,22 @@
-//! A position in a pipe.
+//! A position in a FIFO.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::sync::AtomicU64;
 
-/// How many bytes one end of a pipe has dealt with. It has one writer, and only grows.
+/// How many bytes one end of a FIFO has written or read. It has one writer, and only grows.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Cursor(AtomicU64);
 
 impl Cursor {
-    /// Hands the bytes before `position` to the other end.
+    /// Makes the bytes before `position` available to the other end.
     #[inline]
     pub fn publish(&self, position: u64) {
         self.0.store(position, Release);
     }
 
-    /// The end of the bytes that have been handed over.
+    /// The latest position that was published.
     #[inline]
     pub fn position(&self) -> u64 {
         self.0.load(Acquire)

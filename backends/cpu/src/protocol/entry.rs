@@ -10,12 +10,13 @@ use crate::sync::AtomicU64;
 /// Heap offsets and lengths of a rank's input and output. All zeros means no descriptor.
 pub type Descriptor = [u64; 4];
 
-/// One cache line of a rank's ring. Only that rank writes it, and the call's packet follows it.
+/// One cache line of a rank's call queue. Only that rank writes it, and the call's eager buffer
+/// follows it.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Entry {
-    /// The low half of the call's number, above its stage. Ranks are never a whole ring apart, so
-    /// half a number tells the calls apart.
+    /// The low 32 bits of the call's number, above its stage. Ranks are never a whole queue apart,
+    /// so those bits tell the calls apart.
     progress: AtomicU64,
     signature: [AtomicU64; 3],
     descriptor: [AtomicU64; 4],

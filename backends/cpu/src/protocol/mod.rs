@@ -1,4 +1,5 @@
-//! The words through which ranks synchronise. Each is valid when zeroed, and modelled with loom.
+//! The words through which ranks synchronise. Each is valid when zeroed, and the loom tests model
+//! it.
 
 mod cursor;
 mod entry;

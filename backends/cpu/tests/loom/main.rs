@@ -82,7 +82,7 @@ fn of_two_ringers_neither_is_lost() {
     });
 }
 
-/// Two calls share one entry and one packet, across the wrap of the call's number.
+/// Two calls share one entry and one eager buffer, across the wrap of the call's number.
 #[test]
 fn a_packet_comes_whole_with_its_signature_and_is_not_reused_early() {
     const CALLS: [u64; 2] = [u32::MAX as u64, 1 << 32];
@@ -117,7 +117,7 @@ fn a_packet_comes_whole_with_its_signature_and_is_not_reused_early() {
     );
 }
 
-/// Three values pass through a pipe that holds two, while both ends sleep.
+/// Three values pass through a FIFO that holds two, while both ends sleep.
 #[test]
 fn a_fifo_neither_overwrites_nor_stalls() {
     model::<([Payload; 2], [Cursor; 2], [Doorbell; 2])>(

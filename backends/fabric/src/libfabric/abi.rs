@@ -1,5 +1,5 @@
-//! The parts of libfabric's headers that are used. Each struct is declared up to the last field that
-//! is needed, and a test compares every offset and constant with the real headers.
+//! The parts of libfabric's headers that are used. Each struct is declared up to the last field
+//! that is needed, and a test compares every offset and constant with the real headers.
 #![expect(missing_docs, reason = "libfabric's names, which its manual describes")]
 
 use std::ffi::{c_char, c_int, c_void};

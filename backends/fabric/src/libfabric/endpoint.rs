@@ -1,4 +1,5 @@
-//! A reliable endpoint. It owns every buffer from when libfabric is given it until it is done with it.
+//! A reliable endpoint. It owns every buffer from when libfabric is given it until it is done with
+//! it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -16,16 +17,16 @@ use crate::frame::Frame;
 /// Completions that are read at a time.
 const BATCH: usize = 16;
 
-/// What has become of a buffer.
+/// A completed send or receive.
 pub enum Event {
-    /// It has gone to a peer, or that has failed.
+    /// A send has completed, or has failed.
     Sent { peer: usize, frame: Frame, is_lost: bool },
-    /// A message has come. If that failed, the frame is empty.
+    /// A message has arrived. If that failed, the frame is empty.
     Received(Frame),
 }
 
 /// A buffer that libfabric holds, and whom it is for if it is being sent.
-struct RendezvousHandle {
+struct Posted {
     frame: Frame,
     peer: Option<usize>,
 }
@@ -35,7 +36,7 @@ struct RendezvousHandle {
 struct Objects(Vec<*mut fid>);
 
 pub struct Endpoint {
-    /// First, so that libfabric lets go of the loans before they are freed.
+    /// First, so that libfabric releases the posted buffers before they are freed.
     _objects: Objects,
     endpoint: *mut fid_ep,
     queue: *mut fid_cq,
@@ -43,7 +44,7 @@ pub struct Endpoint {
     /// Null if the provider has nothing to sleep on.
     wait_set: *mut fid_wait,
     /// By the context of their operations, less one.
-    loans: Vec<Option<RendezvousHandle>>,
+    posted: Vec<Option<Posted>>,
     vacant: Vec<usize>,
     /// By world rank.
     addresses: Vec<u64>,
@@ -122,14 +123,14 @@ impl Endpoint {
             name.truncate(length);
             limit_handshakes(address, &name);
             let addresses = vec![FI_ADDR_UNSPEC; size];
-            let (loans, vacant) = Default::default();
+            let (posted, vacant) = Default::default();
             Ok(Self {
                 _objects: objects,
                 endpoint,
                 queue,
                 table,
                 wait_set,
-                loans,
+                posted,
                 vacant,
                 addresses,
                 provider,
@@ -156,9 +157,9 @@ impl Endpoint {
         self.provider.protocol()
     }
 
-    /// Whether two ranks must not connect to each other at once. In 1.17, TCP's own endpoints can
-    /// then replace the connection that works with the one that was given up, and lose frames.
-    pub fn needs_one_caller(&self) -> bool {
+    /// Whether only one of two ranks may start their connection. If both do, the TCP provider of
+    /// libfabric 1.17 can replace the working connection with the abandoned one, and lose frames.
+    pub fn needs_one_connector(&self) -> bool {
         self.protocol() == FI_PROTO_XNET
     }
 
@@ -190,7 +191,8 @@ impl Endpoint {
         events: &mut Vec<Event>,
     ) -> Result<(), Frame> {
         let (bytes, address, context) = (frame.bytes(), self.addresses[peer], self.next_context());
-        // Injecting would spare a completion, but the TCP providers queue injected frames without bound.
+        // Injecting would spare a completion, but the TCP providers queue injected frames without
+        // bound.
         // SAFETY: the bytes stay where they are until their completion is read.
         let status = unsafe {
             ((*(*self.endpoint).tagged).send)(
@@ -205,13 +207,14 @@ impl Endpoint {
         };
         match -status {
             FI_EAGAIN => return Err(frame),
-            0 => self.lend(RendezvousHandle { frame, peer: Some(peer) }),
+            0 => self.hold(Posted { frame, peer: Some(peer) }),
             _ => events.push(Event::Sent { peer, frame, is_lost: true }),
         }
         Ok(())
     }
 
-    /// Offers `frame` for a message with `tag` from anyone, or gives it back to be tried later.
+    /// Posts `frame` to receive a message with `tag` from any rank, or gives it back to be tried
+    /// later.
     pub fn post(&mut self, tag: u64, mut frame: Frame) -> Result<(), Frame> {
         let (room, context) = (frame.room(), self.next_context());
         // SAFETY: the bytes stay where they are, untouched, until their completion is read.
@@ -230,7 +233,7 @@ impl Endpoint {
         if status != 0 {
             return Err(frame);
         }
-        self.lend(RendezvousHandle { frame, peer: None });
+        self.hold(Posted { frame, peer: None });
         Ok(())
     }
 
@@ -280,19 +283,19 @@ impl Endpoint {
     }
 
     fn next_context(&self) -> usize {
-        1 + self.vacant.last().copied().unwrap_or(self.loans.len())
+        1 + self.vacant.last().copied().unwrap_or(self.posted.len())
     }
 
-    fn lend(&mut self, loan: RendezvousHandle) {
+    fn hold(&mut self, buffer: Posted) {
         match self.vacant.pop() {
-            Some(index) => self.loans[index] = Some(loan),
-            None => self.loans.push(Some(loan)),
+            Some(index) => self.posted[index] = Some(buffer),
+            None => self.posted.push(Some(buffer)),
         }
     }
 
     fn take_back(&mut self, context: usize, length: Option<usize>) -> Option<Event> {
         let index = context.checked_sub(1)?;
-        let RendezvousHandle { frame, peer } = self.loans.get_mut(index)?.take()?;
+        let Posted { frame, peer } = self.posted.get_mut(index)?.take()?;
         self.vacant.push(index);
         Some(match peer {
             Some(peer) => Event::Sent { peer, frame, is_lost: length.is_none() },
@@ -310,8 +313,9 @@ impl Drop for Objects {
     }
 }
 
-/// The TCP providers read the rest of a handshake with a blocking call, so a stranger that sent only
-/// its start would stall the rank. Sockets inherit this timeout from the listener called `name`.
+/// The TCP providers read the rest of a handshake with a blocking call, so a client that sent only
+/// its start would stall the rank. This sets a timeout on the listener called `name`, which its
+/// sockets inherit.
 fn limit_handshakes(address: IpAddr, name: &[u8]) {
     let Some(&[_, _, high, low]) = name.first_chunk() else { return };
     let listener = SocketAddr::new(address, u16::from_be_bytes([high, low]));

@@ -45,7 +45,8 @@ impl Library {
         }
         macro_rules! symbol {
             ($name:literal, $version:literal) => {
-                // SAFETY: this version of the symbol has the field's type, whatever the library's own.
+                // SAFETY: this version of the symbol has the field's type, whatever the library's
+                // own.
                 unsafe { function(libc::dlvsym(library, $name.as_ptr(), $version.as_ptr())) }
                     .ok_or_else(|| missing($name.to_str().unwrap_or_default()))?
             };
@@ -74,7 +75,7 @@ impl Library {
 ///
 /// `F` is the type of the function at `address`, if that is not null.
 unsafe fn function<F>(address: *mut c_void) -> Option<F> {
-    // SAFETY: the caller vouches for the type, which is as large as a pointer.
+    // SAFETY: the caller guarantees the type, which is as large as a pointer.
     (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
 }
 

@@ -1,4 +1,4 @@
-//! Chooses among what libfabric offers. Its own `FI_PROVIDER` narrows the choice.
+//! Chooses a libfabric provider. libfabric's own `FI_PROVIDER` narrows the choice.
 
 use std::ffi::{CStr, CString};
 use std::net::IpAddr;
@@ -12,7 +12,7 @@ use crate::frame::MAX_FRAME;
 
 const API_VERSION: u32 = 1 << 16 | 17;
 
-/// One of libfabric's offers, and the list that holds it.
+/// One entry from `fi_getinfo`, and the list that holds it.
 pub struct Provider {
     library: &'static Library,
     list: *mut fi_info,
@@ -36,7 +36,8 @@ impl Provider {
 
     fn best(library: &'static Library, node: Option<&CStr>) -> Option<Self> {
         let (flags, mut list) = (node.map_or(0, |_| FI_SOURCE | FI_NUMERICHOST), null_mut());
-        // SAFETY: the library allocates the hints and their attributes, and every entry of the list.
+        // SAFETY: the library allocates the hints and their attributes, and every entry of the
+        // list.
         unsafe {
             let hints = (library.dupinfo)(null()).as_mut()?;
             let domain = &mut *hints.domain_attr;
@@ -56,9 +57,9 @@ impl Provider {
             );
             (library.freeinfo)(hints);
             let mut provider = Self { library, list, info: null_mut() };
-            let offers = std::iter::successors(list.as_ref(), |info| info.next.as_ref());
-            let ranked = offers.filter_map(|info| Some((preference(info)?, info)));
-            provider.info = std::ptr::from_ref(ranked.min_by_key(|offer| offer.0)?.1).cast_mut();
+            let entries = std::iter::successors(list.as_ref(), |info| info.next.as_ref());
+            let ranked = entries.filter_map(|info| Some((preference(info)?, info)));
+            provider.info = std::ptr::from_ref(ranked.min_by_key(|entry| entry.0)?.1).cast_mut();
             Some(provider)
         }
     }

@@ -1,5 +1,6 @@
 //! The messages of collectives. Each carries its call's number and signature, which the receiver
-//! compares with its own. A slow wait sends them too, since ranks that disagree may both be waiting.
+//! compares with its own. A slow wait sends them too, since ranks that disagree may both be
+//! waiting.
 
 use std::cell::Cell;
 
@@ -43,7 +44,8 @@ impl RemoteChannels for Team {
         let member = self.world_ranks[rank];
         self.wait_on(rank, None, |state, wire| {
             wire.recycle(Frame::from(std::mem::take(message)));
-            // A message of another call stays in the queue, until comparing signatures fails the team.
+            // A message of another call stays in the queue, until comparing signatures fails the
+            // team.
             let (call_id, class) = (state.call_id(), TrafficClass::Messages);
             let inbox = &mut state.peer(member).flows[class as usize].inbox;
             *message = inbox.pop_front_if(|(theirs, _)| *theirs == Some(call_id))?.1.into();
@@ -60,7 +62,8 @@ impl RemoteChannels for Team {
         for rank in addressees {
             let member = self.world_ranks[rank];
             self.wait_on(rank, None, |state, wire| {
-                // A peer can take its messages and leave before this rank learns that they were sent.
+                // A peer can take its messages and leave before this rank learns that they were
+                // sent.
                 let has_left = state.peer(member).flags & (Member::RETIRED | Member::LEFT) != 0
                     || self.node.keepalives.peer_state(member).has_closed;
                 (has_left || wire.unsent(member) == 0).then_some(())
@@ -75,7 +78,7 @@ impl RemoteChannels for Team {
                 let peer = state.peers.get(member)?;
                 peer.addressed.filter(|call_id| call_id.0 > peer.began)
             })?;
-            self.tell(rank, Control::Asks(call_id), &[]);
+            self.tell(rank, Control::Probe(call_id), &[]);
             Some((rank, *member, call_id))
         };
         for (rank, member, call_id) in
@@ -103,7 +106,7 @@ impl Team {
         let (group, has_asked) = (self.group()?, Cell::new(asked.is_some()));
         let peer_error = || {
             if !has_asked.replace(true) {
-                self.tell(rank, Control::Asks(call_id), &[]);
+                self.tell(rank, Control::Probe(call_id), &[]);
             }
             group.exit_cause(rank, Member::RETIRED)
         };

@@ -1,4 +1,4 @@
-//! The byte streams under send and receive, between hosts. Peers here go by their ranks in the world.
+//! The FIFOs under send and receive, between hosts.
 
 use symcoll_core::executor::LINE;
 use symcoll_core::executor::MAX_MESSAGE;
@@ -8,7 +8,7 @@ use crate::frame::{Control, TrafficClass, credits};
 use crate::team_state::CAPACITY;
 
 impl symcoll_runtime::RemoteFifos for Team {
-    /// Writes gather until a flush, so that a header and a short message share a frame.
+    /// Writes are buffered until a flush, so that a header and a short message share a frame.
     fn write_fifo(&self, member: usize, bytes: &[u8]) -> usize {
         self.with(|state, _| {
             let peer = state.peer(self.world_ranks[member]);
@@ -22,7 +22,7 @@ impl symcoll_runtime::RemoteFifos for Team {
         })
     }
 
-    /// It counts as a write to the team's `member`, so that closing waits until it has arrived.
+    /// This counts as a write to `member`, so that closing the team waits until it has arrived.
     fn flush_fifo(&self, member: usize) {
         let rank = self.world_ranks[member];
         self.with(|state, wire| {

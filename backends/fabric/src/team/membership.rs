@@ -47,7 +47,7 @@ impl Membership for Team {
         let Ok(group) = self.group() else { return };
         let is_there =
             |&rank: &usize| rank != group.rank() && group.exit_cause(rank, Member::LEFT).is_none();
-        let probe = Control::Asks(self.with(|state, _| state.call_id()));
+        let probe = Control::Probe(self.with(|state, _| state.call_id()));
         (0..group.size()).filter(is_there).for_each(|rank| self.tell(rank, probe, &[]));
     }
 

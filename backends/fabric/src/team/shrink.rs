@@ -1,8 +1,9 @@
 //! How the survivors of a failed team agree on a new one, across hosts.
 //!
-//! The *chair* is the lowest rank that is still there. Each member answers the chair, which decides
-//! once all have answered, gone or outlasted the timeout. If the chair goes, they answer the next. A
-//! member that has heard a decision passes it on instead, so no later chair can decide otherwise.
+//! The *coordinator* is the lowest rank that is still there. Each member sends it an answer, and it
+//! decides once every member has answered, gone or outlasted the timeout. If the coordinator goes,
+//! the members answer the next rank. A member that has received a decision forwards it instead, so
+//! no later coordinator can decide otherwise.
 //!
 //! Ranks beyond a cut link may be doing the same. So a member uses the decision only once a quorum
 //! has passed it on: a majority of the ranks that may be running, or the half with the lowest rank.
@@ -10,7 +11,7 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
-use symcoll_core::{Cause, Error, Failure, Result};
+use symcoll_core::{Cause, Result};
 use symcoll_runtime::bootstrap::{JobId, TICK};
 use symcoll_runtime::{Group, Member, Survivors};
 
@@ -31,14 +32,15 @@ impl Team {
             if let Some(decision) = self.with(|state, _| state.shrunk.clone()) {
                 break decision;
             }
-            // A chair may be waiting out the timeout itself.
+            // The coordinator may itself be waiting out the timeout, so it gets twice as long.
             if coordinator != me
                 && (is_lost(coordinator) || since.elapsed() > group.timeout().saturating_mul(2))
             {
                 (coordinator, since) = (coordinator + 1, Instant::now());
                 continue;
             }
-            // A decision may have been among the frames that this rank was away for.
+            // A peer gave up on delivering frames while this rank was stopped, and its decision may
+            // have been one.
             if self.remote.iter().any(|&peer| self.node.keepalives.has_given_up(peer)) {
                 return Ok((0, Survivors::new()));
             }
@@ -84,7 +86,8 @@ impl Team {
                 wire.send(self.world_ranks[rank], self.kind(Control::Shrunk), &bytes)
             })
         });
-        // Leaving the old team must not overtake the decision, and on this host it could.
+        // A rank on this host sees through shared memory that this one has left the old team. It
+        // must have the decision before that.
         others
             .into_iter()
             .filter(|&rank| group.local_rank_of(rank).is_some())
@@ -95,8 +98,8 @@ impl Team {
         Ok(decision)
     }
 
-    /// Waits for the survivors to accept the decision, and checks that they outnumber the ranks that
-    /// could have formed another team.
+    /// Waits for the survivors to accept the decision, and checks that they outnumber the ranks
+    /// that could have formed another team.
     fn await_quorum(&self, group: &Group, (id, survivors): &(u64, Survivors)) -> Result<()> {
         let has_accepted = |rank: usize| {
             rank == group.rank()
@@ -125,19 +128,19 @@ impl Team {
         {
             return Ok(());
         }
-        Err(failure(group, Cause::NoQuorum { reached, unreached }))
+        Err(group.shrink_error(Cause::NoQuorum { reached, unreached }))
     }
 
-    /// Sleeps between two looks, briefly at first, unless the rank has been interrupted.
+    /// Sleeps between two polls, briefly at first. It fails if the rank has been interrupted.
     fn pause(&self, group: &Group, since: Instant) -> Result<()> {
         if (self.node.settings.interrupted)() {
-            return Err(failure(group, Cause::Interrupted { rank: group.rank() }));
+            return Err(group.shrink_error(Cause::Interrupted { rank: group.rank() }));
         }
         std::thread::sleep((since.elapsed() / 8).min(TICK));
         Ok(())
     }
 
-    /// Waits, but not for long, until `rank` has this rank's frames.
+    /// Waits for up to a second until `rank` has this rank's frames.
     fn deliver(&self, group: &Group, rank: usize) {
         let (request_id, started) = (
             self.node.with(|state| state.ask(self.world_ranks[rank], Request::Ping)),
@@ -151,14 +154,4 @@ impl Team {
             self.node.progress();
         }
     }
-}
-
-/// An error of this rank's shrink alone. The old team keeps its own first failure.
-fn failure(group: &Group, cause: Cause) -> Error {
-    Error::Team(Box::new(Failure {
-        call: "shrink".into(),
-        sequence: None,
-        team: group.name().into(),
-        cause,
-    }))
 }
