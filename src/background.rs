@@ -89,16 +89,16 @@ impl Background {
         Ok(queue)
     }
 
-    /// Waits for `look`. A waiter runs tasks itself if it can, which saves waking the progress
+    /// Waits for `poll`. A waiter runs tasks itself if it can, which saves waking the progress
     /// thread.
-    fn work_until<R>(&self, mut look: impl FnMut(&mut Queue) -> Option<R>) -> Result<R> {
+    fn work_until<R>(&self, mut poll: impl FnMut(&mut Queue) -> Option<R>) -> Result<R> {
         let group = &self.group;
         if group.is_inherited() {
             return Err(Error::Forked);
         }
         let mut queue = lock(&self.queue);
         loop {
-            if let Some(found) = look(&mut queue) {
+            if let Some(found) = poll(&mut queue) {
                 return Ok(found);
             }
             queue = self.run_next(queue).unwrap_or_else(|queue| {

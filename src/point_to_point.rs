@@ -141,8 +141,8 @@ impl PointToPoint {
         id: RequestId,
         peer: Option<usize>,
     ) -> Result<Option<Receipt>> {
-        let look = || self.advance(&mut Borrowed::default(), |tag_matcher| tag_matcher.take(id));
-        self.checked(self.group.test_local(call, peer, look).and_then(Option::transpose))
+        let poll = || self.advance(&mut Borrowed::default(), |tag_matcher| tag_matcher.take(id));
+        self.checked(self.group.test_local(call, peer, poll).and_then(Option::transpose))
     }
 
     /// Waits until every send has left this rank's buffers.
@@ -174,21 +174,21 @@ impl PointToPoint {
         call: &'static str,
         peer: Option<usize>,
         borrowed: &mut Borrowed,
-        mut look: impl FnMut(&mut TagMatcher) -> Option<R>,
+        mut poll: impl FnMut(&mut TagMatcher) -> Option<R>,
     ) -> Result<R> {
         self.waiters.fetch_add(1, SeqCst);
-        let found = self.group.wait_local(call, peer, || self.advance(borrowed, &mut look));
+        let found = self.group.wait_local(call, peer, || self.advance(borrowed, &mut poll));
         if self.waiters.fetch_sub(1, SeqCst) == 1 && self.has_progress_thread.load(SeqCst) {
             self.group.wake_own_threads();
         }
         self.checked(found.flatten())
     }
 
-    /// Moves messages until `look` finds something or nothing more can move.
+    /// Moves messages until `poll` finds something or nothing more can move.
     fn advance<R>(
         &self,
         borrowed: &mut Borrowed,
-        mut look: impl FnMut(&mut TagMatcher) -> Option<R>,
+        mut poll: impl FnMut(&mut TagMatcher) -> Option<R>,
     ) -> Option<Result<R, Halted>> {
         if self.group.is_inherited() {
             return Some(Err(Halted));
@@ -206,7 +206,7 @@ impl PointToPoint {
             if moved == Ok(true) && self.waiters.load(SeqCst) > 0 {
                 self.group.wake_own_threads();
             }
-            match (look(tag_matcher), moved) {
+            match (poll(tag_matcher), moved) {
                 (Some(found), _) => return Some(Ok(found)),
                 (None, Ok(true)) => {}
                 (None, Ok(false)) => return None,

@@ -74,7 +74,7 @@ impl Team {
 impl Context {
     /// [`Team::subteam`] in which only `ranks` take part, this rank among them.
     ///
-    /// They meet through messages with `tag`, which no other message under way may have.
+    /// They coordinate through messages with `tag`, which no other message under way may have.
     pub fn subteam_among(&self, ranks: &[usize], tag: u64) -> Result<Team> {
         let absent =
             || Error::Invalid(format!("subteam: rank {} is not on its own list", self.rank()));

@@ -68,8 +68,8 @@ impl<T: Scalar> Window<T> {
     #[inline]
     pub fn test(&self, index: usize, cmp: Cmp, value: T) -> Result<bool> {
         self.remote("test", index, 1, self.memory.group.rank())?;
-        let look = || cmp.holds(self.observe(index), value).then_some(());
-        Ok(self.backend().test("test", look)?.is_some())
+        let poll = || cmp.holds(self.observe(index), value).then_some(());
+        Ok(self.backend().test("test", poll)?.is_some())
     }
 
     #[inline(always)]
@@ -118,23 +118,23 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
     pub fn test_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<bool> {
         let condition = self.condition("test_all", cmp, operand.into())?;
         let holds = |position| condition.holds(position, |index| self.window.observe(index));
-        let look = || condition.positions(0).all(holds).then_some(());
-        Ok(self.window.backend().test("test_all", look)?.is_some())
+        let poll = || condition.positions(0).all(holds).then_some(());
+        Ok(self.window.backend().test("test_all", poll)?.is_some())
     }
 
     /// [`Self::wait_until_any`] that does not wait.
     pub fn test_any(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<Option<usize>> {
         let condition = self.condition("test_any", cmp, operand.into())?;
         let first = condition.fair_start(&self.window.memory.searches);
-        let look = || condition.matches(first, |index| self.window.observe(index)).next();
-        self.window.backend().test("test_any", look)
+        let poll = || condition.matches(first, |index| self.window.observe(index)).next();
+        self.window.backend().test("test_any", poll)
     }
 
     /// [`Self::wait_until_some`] that does not wait.
     pub fn test_some(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<Vec<usize>> {
         let condition = self.condition("test_some", cmp, operand.into())?;
-        let look = || condition.some(|index| self.window.observe(index));
-        Ok(self.window.backend().test("test_some", look)?.unwrap_or_default())
+        let poll = || condition.some(|index| self.window.observe(index));
+        Ok(self.window.backend().test("test_some", poll)?.unwrap_or_default())
     }
 
     /// Checks the set and the arguments.

@@ -13,9 +13,9 @@ use crate::{Error, Result, Timeout, log};
 pub enum Algorithm {
     /// Ranks read and write each other's symmetric buffers, with no staging.
     Direct,
-    /// Senders stage their data, and each receiver takes all that it needs.
+    /// Senders put their data into inboxes, and each receiver reads all that it needs.
     OneShot,
-    /// Senders stage their data, each rank reduces a share, and receivers collect the shares.
+    /// Each rank reduces one shard of the data, and then the receivers collect the shards.
     TwoShot,
 }
 

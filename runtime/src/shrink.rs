@@ -81,8 +81,8 @@ impl Group {
 
     fn agree_on_successor(&self, reservation: Reservation) -> Result<Arc<Self>> {
         let undecided = Undecided(self);
-        let mut look = || undecided.evict(|peer| self.exit_cause(peer, Member::RETIRED).is_some());
-        match self.sleep_until(&undecided, &mut look, Clock::start(), &|| Ok(())) {
+        let mut poll = || undecided.evict(|peer| self.exit_cause(peer, Member::RETIRED).is_some());
+        match self.sleep_until(&undecided, &mut poll, Clock::start(), &|| Ok(())) {
             Ok(Some(cause @ Cause::Interrupted { .. })) => {
                 return Err(self.shrink_error(cause));
             }

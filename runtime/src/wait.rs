@@ -36,22 +36,22 @@ pub trait WaitContext {
 }
 
 impl Group {
-    /// Repeats `look` until it finds something, or the team fails.
+    /// Repeats `poll` until it finds something, or the team fails.
     #[inline(always)]
     pub fn wait_for<R, W: WaitContext>(
         &self,
         context: impl FnOnce() -> W,
-        mut look: impl FnMut() -> Option<R>,
+        mut poll: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
         for _ in 0..=self.job.wait_policy.spins {
-            if let Some(found) = look() {
+            if let Some(found) = poll() {
                 return Ok(found);
             }
             std::hint::spin_loop();
         }
         let mut found = None;
         self.wait_slow(&context(), &mut || {
-            found = look();
+            found = poll();
             found.is_some()
         })?;
         found.ok_or(Halted)
@@ -61,20 +61,20 @@ impl Group {
     fn wait_slow(
         &self,
         context: &dyn WaitContext,
-        look: &mut dyn FnMut() -> bool,
+        poll: &mut dyn FnMut() -> bool,
     ) -> Result<(), Halted> {
         let mut clock = Clock::start();
         let wait_policy = &self.job.wait_policy;
         while clock.waited < YIELDING && wait_policy.may_yield(clock.last) {
             std::thread::yield_now();
             wait_policy.note_yield(clock.tick(), clock.last);
-            if look() {
+            if poll() {
                 return Ok(());
             }
             self.check()?;
         }
         let outcome =
-            self.sleep_until(context, look, clock, &|| self.check()).and_then(|peer_error| {
+            self.sleep_until(context, poll, clock, &|| self.check()).and_then(|peer_error| {
                 peer_error.map_or(Ok(()), |cause| Err(self.fail(context.site(), cause)))
             });
         if context.site().sequence.is_some() {
@@ -83,12 +83,12 @@ impl Group {
         outcome
     }
 
-    /// Sleeps until `look` succeeds or `check` fails. If the wait cannot or must not go on, it
+    /// Sleeps until `poll` succeeds or `check` fails. If the wait cannot or must not go on, it
     /// returns the cause.
     pub(crate) fn sleep_until(
         &self,
         context: &dyn WaitContext,
-        look: &mut dyn FnMut() -> bool,
+        poll: &mut dyn FnMut() -> bool,
         mut clock: Clock,
         check: &dyn Fn() -> Result<(), Halted>,
     ) -> Result<Option<Cause>, Halted> {
@@ -110,7 +110,7 @@ impl Group {
             }
             // A peer may have signalled just before it left.
             if peer_error.is_some() {
-                return Ok(peer_error.filter(|_| !look()));
+                return Ok(peer_error.filter(|_| !poll()));
             }
             if should_warn && clock.waited >= settings.warn_after {
                 should_warn = false;
@@ -118,11 +118,11 @@ impl Group {
             }
             let mut found = false;
             context.doorbell().sleep(MAX_SLEEP, self.job.platform.oversubscribed, || {
-                found = look();
+                found = poll();
                 self.remote().filter(|_| !found).into_iter().for_each(|remote| remote.rest());
                 found || check().is_err()
             });
-            if found || look() {
+            if found || poll() {
                 return Ok(None);
             }
             check()?;
@@ -155,16 +155,16 @@ impl Group {
         );
     }
 
-    /// Repeats `look`, which watches this rank's windows or FIFOs, until it finds something. `peer`
+    /// Repeats `poll`, which watches this rank's windows or FIFOs, until it finds something. `peer`
     /// is the one rank that can bring that about, if there is only one.
     #[inline(always)]
     pub fn wait_local<R>(
         &self,
         call: &'static str,
         peer: Option<usize>,
-        look: impl FnMut() -> Option<R>,
+        poll: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
-        self.wait_on_window(call, peer, &|| None, look)
+        self.wait_on_window(call, peer, &|| None, poll)
     }
 
     /// [`Self::wait_local`], where `unmet` describes the element that is awaited.
@@ -174,28 +174,28 @@ impl Group {
         call: &'static str,
         peer: Option<usize>,
         unmet: &dyn Fn() -> Option<Unmet>,
-        look: impl FnMut() -> Option<R>,
+        poll: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
         let peer_error = &|| self.local_peer_error(peer);
         let context = || Wait { group: self, site: call.into(), peer, peer_error, unmet };
         if self.remote().is_some() {
-            self.wait_polling_network(&context(), look)
+            self.wait_polling_network(&context(), poll)
         } else {
-            self.wait_for(context, look)
+            self.wait_for(context, poll)
         }
     }
 
-    /// Repeats `look` until something has arrived from `rank`, or `peer_error` says that nothing
+    /// Repeats `poll` until something has arrived from `rank`, or `peer_error` says that nothing
     /// will.
     pub fn wait_for_rank<R>(
         &self,
         site: CallSite,
         rank: usize,
         peer_error: &dyn Fn() -> Option<Cause>,
-        look: impl FnMut() -> Option<R>,
+        poll: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
         let context = Wait { group: self, site, peer: Some(rank), peer_error, unmet: &|| None };
-        self.wait_polling_network(&context, look)
+        self.wait_polling_network(&context, poll)
     }
 
     /// Polling the network is a system call, so this spins fewer times.
@@ -203,13 +203,13 @@ impl Group {
     fn wait_polling_network<R>(
         &self,
         context: &dyn WaitContext,
-        mut look: impl FnMut() -> Option<R>,
+        mut poll: impl FnMut() -> Option<R>,
     ) -> Result<R, Halted> {
-        let mut found = look();
+        let mut found = poll();
         let is_missing = found.is_none();
         let mut is_found = || {
             self.progress();
-            found = look();
+            found = poll();
             found.is_some()
         };
         if is_missing && !(0..self.job.wait_policy.spins / 4).any(|_| is_found()) {
@@ -226,24 +226,24 @@ impl Group {
         }
     }
 
-    /// Tries `look` once, and fails if a rank has died or `peer` has left.
+    /// Tries `poll` once, and fails if a rank has died or `peer` has left.
     #[inline]
     pub fn test_local<R>(
         &self,
         call: &'static str,
         peer: Option<usize>,
-        mut look: impl FnMut() -> Option<R>,
+        mut poll: impl FnMut() -> Option<R>,
     ) -> Result<Option<R>, Halted> {
         if self.is_inherited() {
             return Err(Halted);
         }
         self.progress();
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return Ok(Some(found));
         }
         match self.local_peer_error(peer) {
             Some(cause) if peer.is_some() || !matches!(cause, Cause::Left { .. }) => {
-                look().map(Some).ok_or_else(|| self.fail(call.into(), cause))
+                poll().map(Some).ok_or_else(|| self.fail(call.into(), cause))
             }
             _ => Ok(None),
         }

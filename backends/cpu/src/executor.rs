@@ -432,8 +432,8 @@ impl Executor for CpuExecutor<'_> {
                 this.pending.extend(before.rev().chain(after.rev()));
                 while !this.pending.is_empty() {
                     let has_arrived = |&rank: &usize| pending_peers.has_arrived(rank);
-                    let look = || this.pending.iter().rposition(has_arrived);
-                    let position = this.memory.group.wait_for(|| pending_peers.clone(), look)?;
+                    let poll = || this.pending.iter().rposition(has_arrived);
+                    let position = this.memory.group.wait_for(|| pending_peers.clone(), poll)?;
                     let rank = this.pending.swap_remove(position);
                     pending_peers.compare(rank, this.memory.entry(rank))?;
                     body(this, rank);

@@ -31,22 +31,22 @@ impl Cpu<'_> {
         T::from_word(memory.region(self.0.local_rank()).part(index * size, size).load())
     }
 
-    /// Repeats `look` until it finds something, waking whenever this rank's memory changes.
+    /// Repeats `poll` until it finds something, waking whenever this rank's memory changes.
     /// `unmet` describes what is missing, if the wait times out.
     #[inline]
     pub fn wait<R>(
         self,
         call: &'static str,
         unmet: impl Fn() -> Option<Unmet>,
-        look: impl FnMut() -> Option<R>,
+        poll: impl FnMut() -> Option<R>,
     ) -> Result<R> {
-        self.checked(|| self.0.wait_on_window(call, None, &unmet, look))
+        self.checked(|| self.0.wait_on_window(call, None, &unmet, poll))
     }
 
-    /// Tries `look` once. It fails if a member has died, so that a polling loop cannot hang.
+    /// Tries `poll` once. It fails if a member has died, so that a polling loop cannot hang.
     #[inline]
-    pub fn test<R>(self, call: &'static str, look: impl FnMut() -> Option<R>) -> Result<Option<R>> {
-        self.checked(|| self.0.test_local(call, None, look))
+    pub fn test<R>(self, call: &'static str, poll: impl FnMut() -> Option<R>) -> Result<Option<R>> {
+        self.checked(|| self.0.test_local(call, None, poll))
     }
 
     #[inline(always)]
@@ -90,17 +90,17 @@ impl Cpu<'_> {
         Ok(())
     }
 
-    /// Waits until `look` finds something, unless `condition` has no elements.
+    /// Waits until `poll` finds something, unless `condition` has no elements.
     fn search<T: Scalar, R>(
         self,
         call: &'static str,
         memory: &Block,
         condition: &Condition<T>,
-        mut look: impl FnMut() -> Option<R>,
+        mut poll: impl FnMut() -> Option<R>,
     ) -> Result<Option<R>> {
         let is_empty = condition.positions(0).next().is_none();
         let unmet = || condition.first_unmet(|index| self.load(memory, index));
-        self.wait(call, unmet, || if is_empty { Some(None) } else { look().map(Some) })
+        self.wait(call, unmet, || if is_empty { Some(None) } else { poll().map(Some) })
     }
 }
 
@@ -169,14 +169,14 @@ impl OneSided for Cpu<'_> {
 
     fn wait_until_all<T: Scalar>(&self, memory: &Block, condition: &Condition<T>) -> Result<()> {
         let mut waiting = condition.positions(0).peekable();
-        let look = || {
+        let poll = || {
             while waiting
                 .next_if(|&at| condition.holds(at, |index| self.load(memory, index)))
                 .is_some()
             {}
-            waiting.prefetch().is_none().then_some(())
+            waiting.peek().is_none().then_some(())
         };
-        self.search("wait_until_all", memory, condition, look).map(drop)
+        self.search("wait_until_all", memory, condition, poll).map(drop)
     }
 
     fn wait_until_any<T: Scalar>(
@@ -185,8 +185,8 @@ impl OneSided for Cpu<'_> {
         condition: &Condition<T>,
         first: usize,
     ) -> Result<Option<usize>> {
-        let look = || condition.matches(first, |index| self.load(memory, index)).next();
-        self.search("wait_until_any", memory, condition, look)
+        let poll = || condition.matches(first, |index| self.load(memory, index)).next();
+        self.search("wait_until_any", memory, condition, poll)
     }
 
     fn wait_until_some<T: Scalar>(
@@ -194,8 +194,8 @@ impl OneSided for Cpu<'_> {
         memory: &Block,
         condition: &Condition<T>,
     ) -> Result<Vec<usize>> {
-        let look = || condition.some(|index| self.load(memory, index));
-        Ok(self.search("wait_until_some", memory, condition, look)?.unwrap_or_default())
+        let poll = || condition.some(|index| self.load(memory, index));
+        Ok(self.search("wait_until_some", memory, condition, poll)?.unwrap_or_default())
     }
 
     #[inline]

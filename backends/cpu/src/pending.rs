@@ -39,8 +39,8 @@ impl PendingPeers<'_> {
     pub fn wait(&self) -> Result<(), Halted> {
         for rank in self.ranks.clone().filter(|&rank| rank != self.team.group.local_rank()) {
             let entry = self.team.entry(rank, self.call);
-            let look = || self.has_arrived(rank).then_some(());
-            self.team.group.wait_for(|| self.clone(), look)?;
+            let poll = || self.has_arrived(rank).then_some(());
+            self.team.group.wait_for(|| self.clone(), poll)?;
             self.compare(rank, entry)?;
         }
         Ok(())

@@ -104,7 +104,7 @@ pub(super) fn main_scenario(kind: CallKind, algorithm: Algorithm, size: usize) -
     scenario
 }
 
-/// A root that runs a ring ahead, and seeded sequences of all kinds of call.
+/// A root that runs as far ahead as it can, and seeded sequences of all kinds of call.
 fn mixed(size: usize) -> Vec<Vec<Scenario>> {
     let small = |kind| Scenario { count: 3, ..main_scenario(kind, Algorithm::OneShot, size) };
     let mut sequences = vec![vec![small(CallKind::Broadcast); 2 * QUEUE_DEPTH + 1]];

@@ -1,4 +1,4 @@
-//! Memory that other processes write. `docs/safety.md` has the argument for its soundness.
+//! Memory that other processes write. `docs/design-notes.md` has the argument for its soundness.
 
 mod access;
 mod arena;

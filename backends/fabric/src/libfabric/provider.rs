@@ -85,9 +85,9 @@ impl Drop for Provider {
 
 /// # Safety
 ///
-/// `info` is one of libfabric's offers.
+/// `info` is an entry from `fi_getinfo`.
 unsafe fn name(info: &fi_info) -> &str {
-    // SAFETY: every offer has a provider's name.
+    // SAFETY: every entry has a provider's name.
     unsafe { CStr::from_ptr((*info.fabric_attr).prov_name) }.to_str().unwrap_or_default()
 }
 
@@ -97,7 +97,7 @@ unsafe fn name(info: &fi_info) -> &str {
 ///
 /// As for [`name`].
 unsafe fn preference(info: &fi_info) -> Option<u8> {
-    // SAFETY: every offer has these attributes.
+    // SAFETY: every entry has these attributes.
     let (name, endpoint) = unsafe { (name(info), &*info.ep_attr) };
     match name {
         _ if endpoint.max_msg_size < MAX_FRAME => None,

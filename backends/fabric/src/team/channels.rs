@@ -98,11 +98,11 @@ impl Team {
         &self,
         rank: usize,
         asked: Option<CallId>,
-        mut look: impl FnMut(&mut TeamState, &mut Wire) -> Option<()>,
+        mut poll: impl FnMut(&mut TeamState, &mut Wire) -> Option<()>,
     ) -> Result<(), Halted> {
-        let first_look =
-            self.with(|state, wire| look(state, wire).ok_or(asked.unwrap_or(state.call_id())));
-        let Err(call_id @ (number, signature)) = first_look else { return Ok(()) };
+        let first_poll =
+            self.with(|state, wire| poll(state, wire).ok_or(asked.unwrap_or(state.call_id())));
+        let Err(call_id @ (number, signature)) = first_poll else { return Ok(()) };
         let (group, has_asked) = (self.group()?, Cell::new(asked.is_some()));
         let peer_error = || {
             if !has_asked.replace(true) {
@@ -111,6 +111,6 @@ impl Team {
             group.exit_cause(rank, Member::RETIRED)
         };
         let site = CallSite { call: signature.kind().into(), sequence: Some(number) };
-        group.wait_for_rank(site, rank, &peer_error, || self.with(&mut look))
+        group.wait_for_rank(site, rank, &peer_error, || self.with(&mut poll))
     }
 }
