@@ -12,16 +12,14 @@ use crate::view::{Bytes, View};
 
 /// The arguments of `Team.collective`, as Python gives them.
 pub struct Arguments<'a, 'py> {
-    pub name: &'a str,
+    pub kind: CallKind,
     pub input: Option<Bound<'py, PyAny>>,
     pub output: Option<Bound<'py, PyAny>>,
     pub op: Option<Bound<'py, PyAny>>,
     pub root: Option<Bound<'py, PyAny>>,
-    pub counts: Option<Bound<'py, PyAny>>,
+    pub counts: [Option<Bound<'py, PyAny>>; 2],
     /// What the caller had, if it converted its arrays or its operator. Ranks must agree on it.
     pub converted_from: Option<&'a str>,
-    /// Whether the arrays are in use after this returns.
-    pub is_background: bool,
 }
 
 pub struct Call {
@@ -29,45 +27,61 @@ pub struct Call {
     element: ElementType,
     op: Op,
     root: usize,
-    counts: Vec<Vec<usize>>,
+    counts: [Vec<usize>; 2],
     /// `None` in place.
     input: Option<Bytes>,
     output: Bytes,
 }
 
 impl Call {
-    /// The call, and the arrays that must outlive it. With no output it is in place.
-    pub fn new(arguments: &Arguments, rank: usize) -> PyResult<(Self, [Option<View>; 2])> {
-        let kind = arguments.name.parse().map_err(|_| invalid("there is no such collective"))?;
+    /// Converts the arguments, and leaves in `views` the input and the output, which must outlive the
+    /// call. With no output it is in place.
+    #[inline(always)]
+    pub fn new(
+        arguments: &Arguments,
+        blocks: bool,
+        rank: usize,
+        views: &mut [Option<View>; 2],
+    ) -> PyResult<Self> {
+        let kind = arguments.kind;
         let root = arguments.root.as_ref().map_or(Ok(0), |root| root.extract())?;
         let is_only_read = match kind {
             CallKind::Broadcast | CallKind::Scatter => rank == root,
             CallKind::Reduce | CallKind::Gather => rank != root,
             _ => false,
         };
-        let view = |array| match View::anywhere(array)? {
-            view if arguments.is_background && view.site.is_none() => view.pinned(array),
-            view => Ok(view),
+        let arrays = match (arguments.input.as_ref(), arguments.output.as_ref()) {
+            (both, None) => [None, both],
+            (input, output) => [input, output],
         };
-        let (input, output) = match (&arguments.input, &arguments.output) {
-            (Some(input), Some(output)) => (Some(view(input)?), Some(view(output)?.writable()?)),
-            (Some(both), None) if is_only_read => (None, Some(view(both)?)),
-            (Some(both), None) | (None, Some(both)) => (None, Some(view(both)?.writable()?)),
-            (None, None) => (None, None),
-        };
-        input.iter().zip(&output).try_for_each(|(input, output)| input.check_same_kind(output))?;
+        for (view, array) in views.iter_mut().zip(arrays) {
+            let Some(array) = array else { continue };
+            let view = view.insert(View::anywhere(array)?);
+            if !blocks && view.site.is_none() {
+                view.pin(array)?;
+            }
+        }
+        let [input, output] = &*views;
+        if let Some(output) = output
+            && !(is_only_read && arguments.output.is_none())
+        {
+            output.check_writable()?;
+        }
+        input.iter().zip(output).try_for_each(|(input, output)| input.check_same_kind(output))?;
         let element = output
             .as_ref()
             .map_or(Kind { element: DType::U8.into(), lanes: 1, class: Class::Number }, |view| {
                 view.kind
             });
 
-        let mut counts: Vec<Vec<usize>> =
-            arguments.counts.as_ref().map_or(Ok(Vec::new()), |lists| lists.extract())?;
-        counts.iter_mut().flatten().for_each(|count| *count = count.saturating_mul(element.lanes));
-        let op = arguments.op.as_ref().map_or(Ok(Op::Sum), |op| operator(op, element))?;
+        let mut counts = <[Vec<usize>; 2]>::default();
+        for (list, given) in counts.iter_mut().zip(arguments.counts.iter().flatten()) {
+            *list = given.extract()?;
+            list.iter_mut().for_each(|count| *count = count.saturating_mul(element.lanes));
+        }
+        let op = arguments.op.as_ref().map_or(Ok(Op::Sum), operator)?;
         let bytes = |view: &Option<View>| view.as_ref().map(|view| view.bytes);
-        let call = Self {
+        let mut call = Self {
             kind,
             element: arguments.converted_from.map_or(element.element, |name| {
                 ElementType::named(name.as_bytes(), element.element.dtype)
@@ -75,12 +89,16 @@ impl Call {
             op,
             root,
             counts,
-            input: bytes(&input),
-            output: bytes(&output).unwrap_or_default(),
+            input: bytes(input),
+            output: bytes(output).unwrap_or_default(),
         };
-        Ok((call, [input, output]))
+        if element.class != Class::Number && call.collective().op().is_some() {
+            call.op = adapted(op, element)?;
+        }
+        Ok(call)
     }
 
+    #[inline(always)]
     pub fn run(&self, team: &Team) -> symcoll::Result<()> {
         let call = |buffers: Buffers| team.collective(self.collective(), self.element, buffers);
         match self.buffers(team.rank(), team.size()) {
@@ -106,9 +124,10 @@ impl Call {
         )
     }
 
+    #[inline(always)]
     fn collective(&self) -> Collective<'_> {
         let (op, root) = (self.op, self.root);
-        let list = |index: usize| self.counts.get(index).map_or(&[][..], Vec::as_slice);
+        let list = |index: usize| self.counts[index].as_slice();
         match self.kind {
             CallKind::Allreduce => Collective::Allreduce(op),
             CallKind::Broadcast => Collective::Broadcast { root },
@@ -128,6 +147,7 @@ impl Call {
 
     /// The input and the output, or one buffer for a call in place. Frameworks ask for that by
     /// passing one array, or a block of one, twice.
+    #[inline(always)]
     fn buffers(&self, rank: usize, size: usize) -> (Bytes, Option<Bytes>) {
         let (Some(input), output) = (self.input, self.output) else { return (self.output, None) };
         let is_own_block = |block: Bytes, whole: Bytes| {
@@ -147,8 +167,8 @@ impl Call {
 }
 
 /// An operator's name, or a number by which to scale a sum.
-fn operator(op: &Bound<PyAny>, element: Kind) -> PyResult<Op> {
-    let op = match op.extract::<&str>() {
+fn operator(op: &Bound<PyAny>) -> PyResult<Op> {
+    Ok(match op.extract::<&str>() {
         Ok(name) => {
             let kind = name.parse::<OpKind>().or_else(|_| name.trim().to_lowercase().parse());
             let unknown = || {
@@ -162,9 +182,13 @@ fn operator(op: &Bound<PyAny>, element: Kind) -> PyResult<Op> {
                 .with_factor(1.0)
         }
         Err(_) => Op::ScaledSum(op.extract()?),
-    };
+    })
+}
+
+/// The operator that has the meaning of `op` on the lanes of a boolean or complex element.
+fn adapted(op: Op, element: Kind) -> PyResult<Op> {
     match (element.class, op) {
-        (Class::Number, _) | (Class::Complex, Op::Sum | Op::Avg | Op::ScaledSum(_)) => Ok(op),
+        (Class::Complex, Op::Sum | Op::Avg | Op::ScaledSum(_)) => Ok(op),
         (Class::Bool, Op::Sum | Op::Max | Op::Or) => Ok(Op::Or),
         (Class::Bool, Op::Prod | Op::Min | Op::And) => Ok(Op::And),
         (Class::Bool, Op::Xor) => Ok(op),

@@ -21,6 +21,7 @@ pub enum Class {
 
 impl Kind {
     /// The element with a DLPack type code and size.
+    #[inline(always)]
     pub fn new(code: u8, bytes: usize) -> Self {
         use DType::*;
         let by_size = |types: [Option<DType>; 4], bytes: usize| {

@@ -13,6 +13,8 @@ mod device_calls;
 mod dlpack;
 mod errors;
 mod kind;
+#[allow(unsafe_code)]
+mod method;
 mod one_sided;
 mod request;
 mod team;
@@ -37,6 +39,7 @@ mod _native {
         device::{DeviceMemory, DeviceView},
         device_calls::{device_get, device_put, device_wait_until},
         main,
+        method::method,
         one_sided::{atomic, query, signal, transfer, wait_until},
         request::Request,
         team::{Team, join, new_job_id},

@@ -75,6 +75,7 @@ impl From<symcoll::Team> for Team {
 
 impl Team {
     /// The claim is taken and given up under the GIL, so any thread that runs during a call sees it.
+    #[inline(always)]
     fn begin_call(&self) -> PyResult<ExclusiveCall<'_>> {
         let claim = || match in_handler() {
             true => Err(Error::Invalid(
@@ -85,6 +86,7 @@ impl Team {
         self.context.try_begin_exclusive_call().map_or_else(claim, Ok).map_err(raise)
     }
 
+    #[inline(always)]
     fn while_open<R>(
         &self,
         call: impl FnOnce(&symcoll::Team) -> symcoll::Result<R>,
@@ -93,14 +95,18 @@ impl Team {
     }
 
     /// Takes this rank's turn if a collective call's arguments could not be converted.
+    #[inline(always)]
     fn or_refuse<T>(&self, py: Python, arguments: PyResult<T>) -> PyResult<T> {
-        arguments.or_else(|error| {
-            let error = match error.is_instance_of::<PyOverflowError>(py) {
-                true => invalid(format!("an argument is out of range: {}", error.value(py))),
-                false => error,
-            };
-            self.refuse(py).and(Err(error))
-        })
+        arguments.map_err(|error| self.refused(py, error))
+    }
+
+    #[cold]
+    fn refused(&self, py: Python, error: PyErr) -> PyErr {
+        let error = match error.is_instance_of::<PyOverflowError>(py) {
+            true => invalid(format!("an argument is out of range: {}", error.value(py))),
+            false => error,
+        };
+        self.refuse(py).err().unwrap_or(error)
     }
 
     fn devices(&self) -> Option<Arc<Devices>> {
@@ -118,6 +124,34 @@ impl Team {
             *lock(&self.devices) = Some(Arc::clone(&team));
             call(&team)
         })
+    }
+
+    #[inline(always)]
+    pub fn issue(
+        &self,
+        py: Python,
+        blocks: bool,
+        arguments: PyResult<Arguments>,
+    ) -> PyResult<Option<Request>> {
+        let (arguments, mut views) = (self.or_refuse(py, arguments)?, [None, None]);
+        let call =
+            self.or_refuse(py, Call::new(&arguments, blocks, self.context.rank(), &mut views))?;
+        if let Some(site) = views[1].as_ref().and_then(|view| view.site) {
+            return self.with_devices(py, site, |team| call.enqueue(team, site)).map(|()| None);
+        }
+        if blocks {
+            let outcome = self.with(py, |team| call.run(team));
+            release_abandoned();
+            return outcome.map(|()| None);
+        }
+        let started = self
+            .begin_call()
+            .map(|_call| self.while_open(|team| Ok(team.start(move |team| call.run(team)))))?;
+        let pending = Mapped(started.map_err(raise)?, Box::new(|()| None));
+        Ok(Some(
+            Request::new(&self.context, pending, views.into_iter().flatten().collect())
+                .collective(),
+        ))
     }
 
     pub fn with<R: Send>(
@@ -142,6 +176,7 @@ impl Team {
         self.context.hosts()
     }
 
+    /// A collective by name, for the torch backend.
     #[pyo3(signature = (blocks, name, input=None, output=None, op=None, root=None, counts=None, converted_from=None, /))]
     #[expect(
         clippy::too_many_arguments,
@@ -159,33 +194,13 @@ impl Team {
         counts: Option<Bound<'py, PyAny>>,
         converted_from: Option<&str>,
     ) -> PyResult<Option<Request>> {
-        let arguments = Arguments {
-            name,
-            input,
-            output,
-            op,
-            root,
-            counts,
-            converted_from,
-            is_background: !blocks,
-        };
-        let (call, views) = self.or_refuse(py, Call::new(&arguments, self.context.rank()))?;
-        if let Some(site) = views[1].as_ref().and_then(|view| view.site) {
-            return self.with_devices(py, site, |team| call.enqueue(team, site)).map(|()| None);
-        }
-        if blocks {
-            let outcome = self.with(py, |team| call.run(team));
-            release_abandoned();
-            return outcome.map(|()| None);
-        }
-        let started = self
-            .begin_call()
-            .map(|_call| self.while_open(|team| Ok(team.start(move |team| call.run(team)))))?;
-        let pending = Mapped(started.map_err(raise)?, Box::new(|()| None));
-        Ok(Some(
-            Request::new(&self.context, pending, views.into_iter().flatten().collect())
-                .collective(),
-        ))
+        let kind = name.parse().map_err(|_| invalid("there is no such collective"))?;
+        let counts = [0, 1].map(|index| counts.as_ref()?.get_item(index).ok());
+        self.issue(
+            py,
+            blocks,
+            Ok(Arguments { kind, input, output, op, root, counts, converted_from }),
+        )
     }
 
     /// Stands in for a collective call whose arguments are wrong.

@@ -85,6 +85,7 @@ impl View {
             .ok_or_else(|| invalid("this call takes only arrays on the CPU"))
     }
 
+    #[inline(always)]
     pub fn anywhere(array: &Bound<PyAny>) -> PyResult<Self> {
         let py = array.py();
         let view = if let Ok(view) = array.cast_exact::<DeviceView>() {
@@ -132,17 +133,26 @@ impl View {
 
     /// Readies the view of `array` for a call that outlasts this one. An exported buffer cannot be
     /// resized, but a tensor's storage can.
-    pub fn pinned(self, array: &Bound<PyAny>) -> PyResult<Self> {
+    pub fn pin(&mut self, array: &Bound<PyAny>) -> PyResult<()> {
         static PIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if matches!(self.owner, Owner::Buffer { .. }) {
-            return Ok(self);
+            return Ok(());
         }
         let pin = PIN.import(array.py(), "symcoll._storage", "pin")?.call1((array,))?;
-        Ok(Self { _pin: Some(pin.unbind()), ..self })
+        self._pin = Some(pin.unbind());
+        Ok(())
+    }
+
+    pub fn pinned(mut self, array: &Bound<PyAny>) -> PyResult<Self> {
+        self.pin(array).map(|()| self)
     }
 
     pub fn writable(self) -> PyResult<Self> {
-        self.is_writable.then_some(self).ok_or_else(|| invalid("the array is read-only"))
+        self.check_writable().map(|()| self)
+    }
+
+    pub fn check_writable(&self) -> PyResult<()> {
+        self.is_writable.then_some(()).ok_or_else(|| invalid("the array is read-only"))
     }
 
     fn of_tensor(taken: Taken) -> PyResult<Self> {
@@ -169,6 +179,7 @@ impl View {
         })
     }
 
+    #[inline(always)]
     fn of_buffer(buffer: PyUntypedBuffer) -> PyResult<Self> {
         let format = buffer.format().to_bytes();
         if format.contains(&b'O')

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 VERSION: str
@@ -55,6 +55,7 @@ class Team:
     def quiet(self) -> None: ...
 
 def main(this: Sequence[str], arguments: Sequence[str]) -> int: ...
+def method(name: str, required: dict[str, bool], blocks: bool) -> Callable[..., Any]: ...
 def new_job_id() -> str: ...
 def join(
     identity: tuple[str, int, int, str | None] | None, timeout: tuple[float, str] | None

@@ -3,23 +3,41 @@
 import atexit
 import functools
 import sys
+import types
 import weakref
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 from symcoll import _native
 from symcoll.array import CPU, ELEMENTS, SymmetricArray, dlpack_device, layout
-from symcoll.collectives import Array, Collectives, collective
+from symcoll.collectives import BLOCKING, Array, Collectives, Method
 from symcoll.one_sided import OneSided
 from symcoll.request import Receipt, Request
+
+
+def collective(method: Method) -> Method:
+    """Keeps a call's place in its team's order even if Python rejects it for its signature."""
+
+    @functools.wraps(method)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(*arguments, **keywords)
+        except TypeError as error:
+            # An error raised inside the method has its frame in the traceback, and has its place.
+            if arguments and error.__traceback__ and error.__traceback__.tb_next is None:
+                arguments[0]._native.refuse()
+            raise
+
+    return cast(Method, call)
 
 
 class Started(Collectives[Request]):
     """A team's calls in the form that returns at once: `team.start.allreduce(data).wait()`."""
 
+    _blocks = False
+
     def __init__(self, native: _native.Team) -> None:
         self._native = native
-        self._call = lambda *arguments: Request(native.collective(False, *arguments))
 
     def send(self, data: Array, rank: int, *, tag: int = 0) -> Request:
         """Starts `Team.send`."""
@@ -46,7 +64,9 @@ class Team(Collectives[None], OneSided):
 
     def __init__(self, native: _native.Team) -> None:
         self._native = native
-        self._call = functools.partial(native.collective, True)  # type: ignore[assignment]
+        # Calls on an instance go straight to the native code, with no Python frame.
+        for name, function in BLOCKING.items():
+            setattr(self, name, types.MethodType(function, native))
         self.rank, self.size, self.name, self.world_ranks = native.identity
         self.hosts = native.hosts
         self.start = Started(native)

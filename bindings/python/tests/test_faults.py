@@ -1,6 +1,8 @@
 """Faults that are particular to Python: its arguments, its types, its threads and its exits."""
 
+import inspect
 import os
+import pydoc
 import signal
 import sys
 import threading
@@ -22,6 +24,12 @@ BAD_CALLS = [
     lambda team: team.zeros(1, shape=1),
     lambda team: team.zeros(1, "int3"),
     lambda team: team.broadcast(np.ones(1)),
+    lambda team: team.barrier(None),
+    lambda team: team.allreduce(),
+    lambda team: team.allreduce(np.ones(1), None, "sum"),
+    lambda team: team.allreduce(np.ones(1), data=np.ones(1)),
+    lambda team: team.allreduce(np.ones(1), np.ones(1), out=np.ones(1)),
+    lambda team: team.allreduce(np.ones(1), root=0),
     lambda team: team.broadcast(np.ones(1), root=-1),
     lambda team: team.start.allreduce(np.ones(1), operator="sum"),
 ]
@@ -40,6 +48,18 @@ def test_a_refused_call_takes_exactly_one_turn():
                 bad(team)
         with pytest.raises(symcoll.MismatchError, match="invalid arguments"):
             team.barrier()
+
+
+@on_ranks(1)
+def test_collectives_behave_like_python_methods():
+    world, out = symcoll.init(), np.zeros(1)
+    world.reduce(out=out, root=0, data=np.ones(1))
+    assert out[0] == 1
+    with pytest.raises(TypeError, match=r"reduce\(\) needs the argument root"):
+        world.reduce(out)
+    assert list(inspect.signature(world.reduce).parameters) == ["data", "out", "root", "op"]
+    for documented in (symcoll.Team, world.reduce, world.start.reduce):
+        assert "root: int" in (text := pydoc.render_doc(documented)) and "Like `allreduce`" in text
 
 
 @on_ranks(2)

@@ -80,6 +80,9 @@ def test_kinds_of_array():
     world.allreduce(flags, op=" SUM")
     assert numbers[0] == 1.5 and flags.view("u1").tolist() == [1, 1, 0]
 
+    world.allreduce(flags)
+    assert flags.view("u1").tolist() == [1, 1, 0]
+
     text = b"hello" if world.rank == 0 else bytearray(5)
     world.broadcast(text, root=0)
     records = np.zeros(2, "U3,i8")
