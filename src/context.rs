@@ -208,7 +208,7 @@ impl Context {
     ) -> Result<()> {
         let word = self.remote("put_signal", slot.window, slot.index, 1, rank)?;
         let target = self.remote("put_signal", window, offset, source.len(), rank)?;
-        self.backend().put_signal((target, cast_slice(source)), (word, signal), rank..rank + 1)
+        self.backend().put_signal((target, cast_slice(source)), (word, signal), [rank])
     }
 
     /// Sets or adds to a signal on `rank`, after this thread's earlier puts to that rank.
@@ -220,7 +220,7 @@ impl Context {
         rank: usize,
     ) -> Result<()> {
         let word = self.remote("signal_op", slot.window, slot.index, 1, rank)?;
-        self.backend().put_signal((word, &[]), (word, signal), rank..rank + 1)
+        self.backend().put_signal((word, &[]), (word, signal), [rank])
     }
 
     /// [`Self::put`] that owns its source, and gives it back when the request is done.

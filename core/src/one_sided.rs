@@ -1,6 +1,5 @@
 //! The one-sided primitives, as a backend provides them.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use crate::{Atomic, Bitwise, Cause, Condition, DType, Error, Result, Scalar};
@@ -147,7 +146,7 @@ pub trait OneSided {
         &self,
         data: (Remote<Self::Memory>, &[u8]),
         signal: (Remote<Self::Memory>, Signal<T>),
-        ranks: Range<usize>,
+        ranks: impl IntoIterator<Item = usize>,
     ) -> Result<()>;
 
     /// Applies an atomic operation on `rank`, and returns the earlier value.

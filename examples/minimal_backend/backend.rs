@@ -4,7 +4,6 @@
 //! every collective, with signatures compared and with the same bits as on every other backend. Later,
 //! a tuned backend can implement `Executor` itself, to fuse steps or to keep inboxes elsewhere.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use symcoll::backend::{Composed, Condition, OneSided, Remote};
@@ -40,10 +39,10 @@ impl OneSided for Minimal {
         &self,
         (target, source): (Remote<Window<u8>>, &[u8]),
         (word, signal): (Remote<Window<u8>>, Signal<T>),
-        mut ranks: Range<usize>,
+        ranks: impl IntoIterator<Item = usize>,
     ) -> Result<()> {
         let (window, offset) = (target.memory, target.offset);
-        ranks.try_for_each(|rank| {
+        ranks.into_iter().try_for_each(|rank| {
             self.0.put_signal(window, offset, source, slot(word), signal, rank)
         })
     }

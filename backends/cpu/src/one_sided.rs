@@ -1,7 +1,6 @@
 //! The one-sided primitives. On this host a put is a copy and an atomic is the processor's own.
 //! Calls to other hosts go to the network.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::{self, Release, SeqCst};
 use std::sync::atomic::fence;
 
@@ -136,7 +135,7 @@ impl OneSided for Cpu<'_> {
         &self,
         (target, source): (Remote<Block>, &[u8]),
         signal: (Remote<Block>, Signal<T>),
-        ranks: Range<usize>,
+        ranks: impl IntoIterator<Item = usize>,
     ) -> Result<()> {
         let halted = |halted| self.0.error(halted);
         self.0.check().map_err(halted)?;

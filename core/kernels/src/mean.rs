@@ -63,17 +63,34 @@ macro_rules! widened {
 
 widened! {
     i8 u8 i16 u16 => ShortSum, ShortSum, |mean| mean.0;
-    // The sum is exact, and narrowing truncates.
-    i32 u32 => f64, std::convert::identity, |mean| whole(mean);
+    i32 u32 => LongSum, LongSum, |mean| mean.0.to_bits();
 }
 
-/// The low 32 bits of `value` without its fraction. Unlike a cast, this vectorises on AVX2.
+/// `dividend / ranks`, truncated toward zero as if it had the sign of `sign`, plus [`INTEGERS`].
+///
+/// Moved toward zero by the mean remainder, a quotient is nearer to its truncation than to any other
+/// integer. The margin is `1 / (2 * ranks)`, far more than the error of multiplying by a reciprocal.
 #[inline(always)]
-fn whole(value: f64) -> u32 {
-    let magnitude = value.abs() + INTEGERS;
-    let was_rounded_up = magnitude - INTEGERS > value.abs();
-    let magnitude = magnitude.to_bits().wrapping_sub(was_rounded_up.into());
-    (if value < 0.0 { magnitude.wrapping_neg() } else { magnitude }) as u32
+fn quotient(dividend: f64, sign: f64, ranks: usize) -> f64 {
+    let ranks = ranks as f64;
+    (dividend - ((ranks - 1.0) / 2.0).copysign(sign)) * ranks.recip() + INTEGERS
+}
+
+/// A sum of 32-bit integers, which is exact. Once divided, it has the mean in its low bits.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct LongSum(f64);
+
+impl Accumulator for LongSum {
+    #[inline(always)]
+    fn added(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+
+    #[inline(always)]
+    fn divided(self, ranks: usize) -> Self {
+        Self(quotient(self.0, self.0, ranks))
+    }
 }
 
 /// A sum of 64-bit integers, whose value is `high * 2^32 + low`.
@@ -90,24 +107,18 @@ impl Accumulator for Halves {
         Self { high: self.high.wrapping_add(other.high), low: self.low.wrapping_add(other.low) }
     }
 
-    /// Long division with digits of 32 bits, on the sum's magnitude.
+    /// Long division with digits of 32 bits. The second digit makes up for how the first was rounded.
     #[inline(always)]
     fn divided(self, ranks: usize) -> Self {
-        let sign = -i64::from(self.high + (self.low >> 32) < 0);
-        let signed = |value: i64| (value ^ sign) - sign;
+        const BASE: f64 = (1u64 << 32) as f64;
         // AVX2 cannot convert between i64 and f64, so numbers move through a float's low bits.
-        let float = |value: i64| f64::from_bits(INTEGERS.to_bits() + value as u64) - INTEGERS;
-        let integer = |shifted: f64| (shifted.to_bits() - INTEGERS.to_bits()) as i64;
-        // Less the mean remainder, a quotient is nearer to its floor than to any other integer.
-        let divisor = ranks as f64;
-        let quotient =
-            |dividend: f64| (dividend - (divisor - 1.0) / 2.0) * divisor.recip() + INTEGERS;
-        let high = float(signed(self.high) + (signed(self.low) >> 32));
-        let first = quotient(high);
-        let remainder = high - (first - INTEGERS) * divisor;
-        let second =
-            quotient(remainder * (1u64 << 32) as f64 + float(signed(self.low) & 0xffff_ffff));
-        Self { high: signed(integer(first)), low: signed(integer(second)) }
+        let zero = INTEGERS.to_bits() as i64;
+        let float = |value: i64| f64::from_bits((zero + value) as u64) - INTEGERS;
+        let (high, low) = (float(self.high), float(self.low));
+        let first = high * (ranks as f64).recip() + INTEGERS;
+        let remainder = high - (first - INTEGERS) * ranks as f64;
+        let second = quotient(remainder * BASE + low, high * BASE + low, ranks);
+        Self { high: first.to_bits() as i64, low: second.to_bits() as i64 - zero }
     }
 }
 
