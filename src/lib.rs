@@ -44,6 +44,11 @@ mod window;
 
 #[cfg(any(feature = "hip", feature = "cuda", feature = "acl"))]
 pub mod device;
+#[cfg(any(feature = "hip", feature = "cuda", feature = "acl"))]
+mod overlap;
+#[cfg(any(feature = "hip", feature = "cuda", feature = "acl"))]
+#[allow(unsafe_code)]
+pub mod raw;
 
 /// What a backend of your own needs. Implement [`OneSided`](backend::OneSided), and
 /// [`Composed`](backend::Composed) runs every collective on it. `examples/minimal_backend` shows

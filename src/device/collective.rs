@@ -10,10 +10,12 @@ use symcoll_device::{Descriptors, MAX_RANKS, StreamInner};
 use super::runner::LaunchArguments;
 use super::team::Order;
 use super::{DeviceSlice, DeviceTeam, Stream};
+use crate::overlap::Overlap;
 use crate::{Collective, DType, ElementType, Error, Op, Result};
 
 impl DeviceTeam {
-    /// Puts any collective on `stream`. With no `output` it is in place.
+    /// Puts any collective on `stream`. It is in place with no `output`, if the two buffers are the
+    /// same, or if the shorter is this rank's block of the longer. Any other overlap is an error.
     ///
     /// Buffers and results are as for the [`Team`](crate::Team) method of the same name, in symmetric
     /// or ordinary device memory. On a GPU the call can be captured in a graph, and only alltoallv
@@ -37,7 +39,14 @@ impl DeviceTeam {
         output: Option<DeviceSlice>,
         stream: &Stream,
     ) -> Result<()> {
-        let (read, written) = (input.addresses(), output.map_or(0..0, DeviceSlice::addresses));
+        let ranges = [input.addresses(), output.map_or(0..0, DeviceSlice::addresses)];
+        let overlap = Overlap::of(collective, input.dtype(), ranges, self.rank(), self.size());
+        let (input, output) = match (&overlap, output) {
+            (Overlap::InPlace, Some(output)) if output.dtype() == input.dtype() => {
+                (std::cmp::max_by_key(input, output, |slice| slice.count()), None)
+            }
+            _ => (input, output),
+        };
         let checked = match output {
             _ if element.dtype != input.dtype() => {
                 Err(Error::Invalid(format!("the input holds {}, not {element}", input.dtype())))
@@ -47,9 +56,7 @@ impl DeviceTeam {
                 input.dtype(),
                 output.dtype()
             ))),
-            _ if read.start.max(written.start) < read.end.min(written.end) => {
-                Err(Error::Invalid("the input and the output overlap".into()))
-            }
+            _ if matches!(overlap, Overlap::Partial) => Err(Overlap::error(collective.kind())),
             Some(output) => Ok(Lengths::Apart(input.bytes(), output.bytes())),
             None => Ok(Lengths::InPlace(input.bytes())),
         };

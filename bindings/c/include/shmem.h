@@ -69,8 +69,9 @@ static inline void shmem_ctx_session_start(shmem_ctx_t ctx, long options, const 
     (void)ctx, (void)options, (void)config, (void)config_mask;
 }
 
-/* The families of routines. P starts their names, and C those of the forms with a context. S is what
- * stands for the type in a name such as shmem_put32_nbi, and N is the size of an element. */
+/* These macros define the typed routines. T is the element type and N its size. P is the prefix of the
+ * names, such as shmem_int, and C the prefix of the forms with a context, such as shmem_ctx_int. S is
+ * the suffix of an untyped routine, such as the 32 in shmem_put32_nbi. */
 
 #define SYMCOLL_LIST(...) __VA_ARGS__
 #define SYMCOLL_BOTH(R, P, C, name, parameters, ...) \
@@ -86,6 +87,16 @@ static inline void shmem_ctx_session_start(shmem_ctx_t ctx, long options, const 
     SYMCOLL_BOTH(void, P, C, _put##S##_signal##nbi, \
                  (T *dest, const T *source, size_t nelems, uint64_t *sig_addr, uint64_t signal, int sig_op, int pe), \
                  symcoll_shmem_put_signal(ctx, dest, source, nelems, N, sig_addr, signal, sig_op, pe, __func__))
+
+/* `transfer` is symcoll_shmem_put or symcoll_shmem_get. Strides count elements of `size` bytes. */
+static inline void symcoll_shmem_strided(void (*transfer)(shmem_ctx_t, void *, const void *, size_t, size_t, int, symcoll_routine),
+                                         shmem_ctx_t ctx, void *dest, const void *source, ptrdiff_t dst, ptrdiff_t sst,
+                                         size_t bsize, size_t nblocks, size_t size, int pe, symcoll_routine routine) {
+    for (size_t block = 0; block < nblocks; block++) {
+        ptrdiff_t step = (ptrdiff_t)(block * size);
+        transfer(ctx, (char *)dest + step * dst, (const char *)source + step * sst, bsize, size, pe, routine);
+    }
+}
 
 #define SYMCOLL_STRIDED(P, C, S, T, N, verb) \
     SYMCOLL_BOTH(void, P, C, _i##verb##S, (T *dest, const T *source, ptrdiff_t dst, ptrdiff_t sst, size_t nelems, int pe), \
@@ -234,7 +245,7 @@ SYMCOLL_COMBINE(_complexd, symcoll_complexd, a * b)
     static inline void C##_signal_set(shmem_ctx_t ctx, uint64_t *dest, uint64_t signal, int pe) { SYMCOLL_UPDATE(_SET, &signal, NULL, NULL); } \
     static inline void C##_signal_add(shmem_ctx_t ctx, uint64_t *dest, uint64_t signal, int pe) { SYMCOLL_UPDATE(_ADD, &signal, NULL, NULL); }
 
-/* Which family each set of types has. */
+/* The routines that the standard defines for each set of types. */
 #define SYMCOLL_FAMILIES(X, form) \
     SYMCOLL_RMA##form(X, SYMCOLL_MOVES) \
     SYMCOLL_EXTENDED_AMO##form(X, SYMCOLL_SWAPS) \

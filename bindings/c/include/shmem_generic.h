@@ -2,7 +2,7 @@
 #ifndef SHMEM_GENERIC_H
 #define SHMEM_GENERIC_H
 
-/* What a type with no such routine selects. Any call of it has too many arguments. */
+/* Selected for an unsupported type. It takes no arguments, so the call fails to compile. */
 void symcoll_shmem_has_no_routine_for_this_type(void);
 
 #define SYMCOLL_CASE(verb, name, T) T *: shmem##name##verb, const T *: shmem##name##verb,
@@ -10,7 +10,7 @@ void symcoll_shmem_has_no_routine_for_this_type(void);
 #define SYMCOLL_SELECT(pointer, set, X, verb) \
     _Generic((pointer), set(X, verb) default: symcoll_shmem_has_no_routine_for_this_type)
 
-/* By the first argument, by the one after a team, or by the first that is not a context. */
+/* These select by the type of the first argument, of the one after a team, or of the first that is not a context. */
 #define SYMCOLL_ON_FIRST(set, verb, first, ...) SYMCOLL_SELECT(first, set, SYMCOLL_CASE, verb)(first, __VA_ARGS__)
 #define SYMCOLL_ON_TEAM(set, verb, team, dest, ...) SYMCOLL_SELECT(dest, set, SYMCOLL_CASE, verb)(team, dest, __VA_ARGS__)
 #define SYMCOLL_ON_CTX(set, verb, ...) SYMCOLL_ON_EITHER(set, verb, __VA_ARGS__, 0)(__VA_ARGS__)

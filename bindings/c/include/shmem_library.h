@@ -5,7 +5,7 @@
 
 #include "symcoll.h"
 
-// Whose inputs a PE's result covers.
+// Whether a reduction is an allreduce, an inclusive scan or an exclusive scan.
 typedef enum {
   SYMCOLL_SHMEM_EVERY,
   SYMCOLL_SHMEM_INCLUSIVE,
@@ -18,7 +18,7 @@ typedef struct symcoll_shmem_team symcoll_shmem_team;
 
 typedef symcoll_shmem_team *shmem_team_t;
 
-// What the header knows of a C type.
+// A C element type, as the header describes it.
 typedef struct {
   size_t size;
   // Its `symcoll_type`, or that of its parts plus `SYMCOLL_IS_COMPLEX`, or `SYMCOLL_IS_LONG_DOUBLE`.
@@ -32,9 +32,6 @@ typedef const char *symcoll_routine;
 typedef void (*symcoll_shmem_combine)(void *totals, const void *inputs, size_t count);
 
 typedef symcoll_shmem_ctx *shmem_ctx_t;
-
-// `symcoll_shmem_put` or `symcoll_shmem_get`.
-typedef void (*symcoll_shmem_transfer)(shmem_ctx_t, void*, const void*, size_t, size_t, int, symcoll_routine);
 
 typedef struct {
   int num_contexts;
@@ -58,7 +55,7 @@ int symcoll_shmem_broadcast(shmem_team_t team,
                             int root,
                             symcoll_routine routine);
 
-// Unless it `is_fixed`, each PE has a count of its own.
+// `fcollect` if `is_fixed`. Otherwise `collect`, in which each PE has its own count.
 int symcoll_shmem_collect(shmem_team_t team,
                           void *dest,
                           const void *source,
@@ -85,7 +82,8 @@ int symcoll_shmem_reduce(shmem_team_t team,
                          symcoll_shmem_extent extent,
                          symcoll_routine routine);
 
-// A reduction, in rank order, with arithmetic that only the C compiler has.
+// A reduction whose arithmetic only the C compiler has: on `long double`, or a complex product. Each PE
+// gathers all inputs, a chunk at a time, and combines them in rank order.
 int symcoll_shmem_fold(shmem_team_t team,
                        void *dest,
                        const void *source,
@@ -137,19 +135,6 @@ void symcoll_shmem_get(shmem_ctx_t ctx,
                        size_t size,
                        int pe,
                        symcoll_routine routine);
-
-// Strides count elements of `size`.
-void symcoll_shmem_strided(symcoll_shmem_transfer transfer,
-                           shmem_ctx_t ctx,
-                           void *dest,
-                           const void *source,
-                           ptrdiff_t dst,
-                           ptrdiff_t sst,
-                           size_t bsize,
-                           size_t nblocks,
-                           size_t size,
-                           int pe,
-                           symcoll_routine routine);
 
 void symcoll_shmem_put_signal(shmem_ctx_t ctx,
                               void *dest,

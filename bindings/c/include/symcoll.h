@@ -12,14 +12,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// How a call went. After any but the first, `symcoll_last_error` says why.
+// The result of a call. After any but `SYMCOLL_OK`, `symcoll_last_error` has a message.
 typedef enum {
   SYMCOLL_OK,
   // A bad argument. Nothing was changed.
   SYMCOLL_INVALID,
   // A malformed environment variable.
   SYMCOLL_BAD_SETTING,
-  // The ranks could not meet.
+  // The ranks could not connect to each other.
   SYMCOLL_STARTUP_FAILED,
   // Too little memory, or too few descriptors. The team goes on.
   SYMCOLL_EXHAUSTED,
@@ -27,9 +27,9 @@ typedef enum {
   SYMCOLL_DEVICE_FAILED,
   // The caller is a forked child of the rank.
   SYMCOLL_FORKED,
-  // A rank died, left, was late, disagreed or aborted. Only `symcoll_shrink` helps.
+  // A rank died, left, timed out, made a different call or aborted. To go on, call `symcoll_shrink`.
   SYMCOLL_TEAM_FAILED,
-  // A fault in symcoll.
+  // A bug in symcoll.
   SYMCOLL_INTERNAL_ERROR,
 } symcoll_status;
 
@@ -105,7 +105,7 @@ typedef struct symcoll_team symcoll_team;
 // A `symcoll_op`, or what `symcoll_scaled_sum` returns.
 typedef int64_t symcoll_op_t;
 
-// What the ranks of one job share. It is also their password.
+// Identifies a job, like `ncclUniqueId`. Keep it secret: ranks also authenticate with it.
 typedef struct {
   // A string.
   char text[64];
@@ -142,7 +142,7 @@ typedef struct {
   uint64_t *result;
 } symcoll_query;
 
-// What a receive took.
+// Describes a received message, like `MPI_Status`.
 typedef struct {
   // The sender.
   int rank;
@@ -160,14 +160,14 @@ const char *symcoll_last_error(void);
 // The operator that multiplies each input by `factor`, and then sums. All ranks pass the same one.
 symcoll_op_t symcoll_scaled_sum(double factor);
 
-// Meets the ranks that `symcoll run`, torchrun, mpirun or srun started. With no launcher, the world
+// Connects to the ranks that `symcoll run`, torchrun, mpirun or srun started. With no launcher, the world
 // has one rank.
 symcoll_status symcoll_init(symcoll_team **world);
 
 // Makes an id, for one process to send to the others.
 symcoll_status symcoll_make_unique_id(symcoll_unique_id *id);
 
-// Meets the `size` ranks that share `id`. `rendezvous` is NULL on one host, and otherwise the
+// Connects the `size` ranks that share `id`. `rendezvous` is NULL on one host, and otherwise the
 // "HOST:PORT" at which rank 0 is to listen.
 symcoll_status symcoll_init_with(const symcoll_unique_id *id,
                                  int rank,
@@ -214,10 +214,11 @@ symcoll_status symcoll_kernel_context(const symcoll_team *team, void *context, s
 // are fastest on this.
 symcoll_status symcoll_malloc(const symcoll_team *team, size_t bytes, void **memory);
 
-// Gives up an allocation, without waiting. Peers reach it until they have too. NULL does nothing.
+// Frees an allocation, without waiting. Peers can still reach it until they have freed theirs.
+// NULL does nothing.
 symcoll_status symcoll_free(const symcoll_team *team, void *memory);
 
-// Finds where this process can load and store `rank`'s copy of `own`. Another host's has no such place.
+// Finds where this process can load and store `rank`'s copy of `own`. It fails for a rank on another host.
 symcoll_status symcoll_peer_address(const symcoll_team *team, const void *own, int rank, void **address);
 
 // Copies `bytes` from `source` to `rank`'s copy of `target`. On a host team, `source` may be reused
@@ -279,7 +280,7 @@ symcoll_status symcoll_wait_until(const symcoll_team *team,
 // Waits until `query` is satisfied, unless its set is empty, and writes its result.
 symcoll_status symcoll_wait(const symcoll_team *team, const symcoll_query *query, void *stream);
 
-// Writes the result of `query` as things stand.
+// Writes the result of `query` without waiting.
 symcoll_status symcoll_test(const symcoll_team *team, const symcoll_query *query, void *stream);
 
 // Waits until every member has called this. What they put before it is then visible.

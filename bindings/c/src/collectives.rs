@@ -2,128 +2,67 @@
 
 use std::ffi::{c_int, c_void};
 
-use symcoll::{Buffers, Collective, DType, ElementType, Error, Result};
+use symcoll::raw::{OnOverlap, Span, Target};
+use symcoll::{Collective, DType, ElementType, Result, Team};
 
-use crate::device::on_device;
 use crate::enums::{self, symcoll_op_t, symcoll_type_t};
-use crate::memory::{bytes_in, slice, slice_mut};
-use crate::status::{guard, symcoll_status};
-use crate::team::{Side, begin_call, refuse, symcoll_team};
+use crate::status::{guard, required, symcoll_status};
+use crate::team::symcoll_team;
 
-/// A collective's arguments, as C gives them.
-pub struct Arguments {
-    pub input: *const c_void,
-    pub output: *mut c_void,
-    /// Elements in each rank's block, unless the collective has counts of its own.
-    pub count: usize,
-    /// The type, or why there is none.
-    pub element: Result<ElementType>,
-}
+/// A collective's input, its output, and the number of elements in each rank's block. A collective
+/// with a list of counts ignores that number.
+pub type Buffers = (*const c_void, *mut c_void, usize);
 
-/// The caller vouches for each pointer.
-impl Arguments {
-    #[inline(always)]
-    pub fn new(
-        input: *const c_void,
-        output: *mut c_void,
-        count: usize,
-        dtype: symcoll_type_t,
-    ) -> Self {
-        Self { input, output, count, element: enums::dtype(dtype).map(Into::into) }
-    }
-    /// Makes the call that `collective` describes, given the team's size.
-    #[inline(always)]
-    pub unsafe fn run<'a>(
-        &self,
-        side: Side,
-        collective: impl FnOnce(usize) -> Result<Collective<'a>>,
-    ) -> Result<()> {
-        let (rank, size) = match &side {
-            Side::Host(team) => (team.rank(), team.size()),
-            Side::Device(team, _) => (team.rank(), team.size()),
-        };
-        let checked = collective(size).and_then(|collective| {
-            let element = self.element.clone()?;
-            Ok((collective, element, self.buffers(collective, element.dtype, rank, size)?))
-        });
-        // SAFETY: the caller vouches for the buffers, which are apart if there are two.
-        unsafe {
-            match side {
-                Side::Host(team) => {
-                    let (collective, element, ((first, bytes), output)) =
-                        checked.map_err(|error| team.refuse(error))?;
-                    let buffers = match output {
-                        Some((output, length)) => Buffers::Apart(
-                            slice("input", first, bytes)?,
-                            slice_mut("output", output, length)?,
-                        ),
-                        None => Buffers::InPlace(slice_mut("buffer", first, bytes)?),
-                    };
-                    team.collective(collective, element, buffers)
-                }
-                Side::Device(team, stream) => {
-                    let typed = checked.and_then(
-                        |(collective, ElementType { dtype, .. }, (first, output))| {
-                            let typed = |(start, bytes): Span| {
-                                on_device("buffer", start.cast(), dtype, bytes / dtype.size())
-                            };
-                            Ok((collective, typed(first)?, output.map(typed).transpose()?))
-                        },
-                    );
-                    let (collective, first, output) = typed.map_err(|error| team.refuse(error))?;
-                    team.collective(collective, first, output, &stream)
-                }
+/// Makes a collective call. If an argument is an error, the call still takes its place in the order.
+#[inline(always)]
+pub unsafe fn run(
+    target: Target<Team>,
+    (input, output, count): Buffers,
+    call: Result<(Collective, ElementType)>,
+) -> Result<()> {
+    let (rank, size) = target.context().rank_and_size();
+    let converted = call.and_then(
+        #[inline(always)]
+        |(collective, element)| {
+            let needs = collective.needs(count, rank, size)?;
+            // SAFETY: the C contract.
+            unsafe {
+                let input = Span::new("input", input, needs.input.unwrap_or(0), element.dtype)?;
+                let output = Span::new("output", output, needs.output.unwrap_or(0), element.dtype)?;
+                Ok(target.collective(collective, element, input, Some(output), OnOverlap::Refuse))
             }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn call<'a>(
-        &self,
-        team: Option<&symcoll_team>,
-        stream: *mut c_void,
-        collective: impl FnOnce(usize) -> Result<Collective<'a>>,
-    ) -> symcoll_status {
-        // SAFETY: the caller vouches for them all.
-        guard(|| unsafe {
-            let _call = begin_call(team)?;
-            self.run(Side::of(team, stream).map_err(|error| refuse(team, error))?, collective)
-        })
-    }
-
-    /// The input and the output, or else the one buffer that holds both.
-    #[inline(always)]
-    fn buffers(
-        &self,
-        collective: Collective,
-        dtype: DType,
-        rank: usize,
-        size: usize,
-    ) -> Result<(Span, Option<Span>)> {
-        let needs = collective.needs(self.count, rank, size)?;
-        let span = |name, start: *const c_void, count: Option<usize>| {
-            bytes_in(name, start, count.unwrap_or(0), dtype.size())
-                .map(|bytes| (start.cast_mut().cast::<u8>(), bytes))
-        };
-        let (input, output) =
-            (span("input", self.input, needs.input)?, span("output", self.output, needs.output)?);
-        let (shorter, longer) = if input.1 <= output.1 { (input, output) } else { (output, input) };
-        let offset = shorter.0.addr().wrapping_sub(longer.0.addr());
-        if shorter.1 == 0 || (offset >= longer.1 && offset.wrapping_neg() >= shorter.1) {
-            return Ok((input, Some(output)));
-        }
-        if offset != needs.inner * dtype.size() {
-            return Err(Error::invalid(format_args!(
-                "{}: the input and the output overlap, but not as in place",
-                collective.kind()
-            )));
-        }
-        Ok((longer, None))
-    }
+        },
+    );
+    converted.unwrap_or_else(|error| Err(target.refuse(error)))
 }
 
-/// Some bytes: where they start, and how many they are.
-type Span = (*mut u8, usize);
+/// The body of every collective of `symcoll.h`. `collective` is given the team's size.
+#[inline(always)]
+unsafe fn call<'a>(
+    team: Option<&symcoll_team>,
+    buffers: Buffers,
+    dtype: symcoll_type_t,
+    stream: *mut c_void,
+    collective: impl FnOnce(usize) -> Result<Collective<'a>>,
+) -> symcoll_status {
+    // SAFETY: the C contract.
+    guard(|| unsafe {
+        let team = required("team", team)?;
+        let _call = team.target().begin_call()?;
+        let target = match team.target_on(stream) {
+            Ok(target) => target,
+            Err(error) => return Err(team.target().refuse(error)),
+        };
+        let collective = collective(target.context().rank_and_size().1);
+        run(target, buffers, collective.and_then(|call| Ok((call, enums::dtype(dtype)?.into()))))
+    })
+}
+
+/// A list with a count for each of `size` ranks.
+unsafe fn list<'a>(counts: *const usize, size: usize) -> Result<&'a [usize]> {
+    // SAFETY: the C contract.
+    unsafe { Span::new("counts", counts, size, DType::U64)?.as_slice() }
+}
 
 /// Waits until every member has called this. What they put before it is then visible.
 #[unsafe(no_mangle)]
@@ -131,14 +70,9 @@ pub unsafe extern "C" fn symcoll_barrier(
     team: Option<&symcoll_team>,
     stream: *mut c_void,
 ) -> symcoll_status {
-    guard(|| {
-        let _call = begin_call(team)?;
-        // SAFETY: the caller vouches for the stream.
-        match unsafe { Side::of(team, stream) }.map_err(|error| refuse(team, error))? {
-            Side::Host(team) => team.barrier(),
-            Side::Device(team, stream) => team.barrier(&stream),
-        }
-    })
+    let nothing = (std::ptr::null(), std::ptr::null_mut(), 0);
+    // SAFETY: the C contract.
+    unsafe { call(team, nothing, DType::U8 as c_int, stream, |_| Ok(Collective::Barrier)) }
 }
 
 /// Reduces every rank's `input`, element by element, into every rank's `output`.
@@ -152,9 +86,9 @@ pub unsafe extern "C" fn symcoll_allreduce(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe { arguments.call(team, stream, |_| Ok(Collective::Allreduce(enums::op(op)?))) }
+    let collective = |_| Ok(Collective::Allreduce(enums::op(op)?));
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, collective) }
 }
 
 /// An allreduce in which only the root gets the result. Other ranks' outputs are ignored.
@@ -169,13 +103,9 @@ pub unsafe extern "C" fn symcoll_reduce(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe {
-        arguments.call(team, stream, |_| {
-            Ok(Collective::Reduce { op: enums::op(op)?, root: enums::rank(root)? })
-        })
-    }
+    let collective = |_| Ok(Collective::Reduce { op: enums::op(op)?, root: enums::rank(root)? });
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, collective) }
 }
 
 /// Reduces the inputs of ranks 0 to j into the `output` of rank j.
@@ -189,9 +119,9 @@ pub unsafe extern "C" fn symcoll_scan(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe { arguments.call(team, stream, |_| Ok(Collective::Scan(enums::op(op)?))) }
+    let collective = |_| Ok(Collective::Scan(enums::op(op)?));
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, collective) }
 }
 
 /// Reduces block j of every rank's `input` into the `output` of rank j. A block has `count` elements.
@@ -205,9 +135,9 @@ pub unsafe extern "C" fn symcoll_reduce_scatter(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe { arguments.call(team, stream, |_| Ok(Collective::ReduceScatter(enums::op(op)?))) }
+    let collective = |_| Ok(Collective::ReduceScatter(enums::op(op)?));
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, collective) }
 }
 
 /// A reduce_scatter in which block j has `counts[j]` elements.
@@ -221,12 +151,10 @@ pub unsafe extern "C" fn symcoll_reduce_scatterv(
     op: symcoll_op_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, 0, dtype);
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     unsafe {
-        arguments.call(team, stream, |size| {
-            Ok(Collective::ReduceScatterv(enums::op(op)?, slice("counts", counts, size)?))
-        })
+        let collective = |size| Ok(Collective::ReduceScatterv(enums::op(op)?, list(counts, size)?));
+        call(team, (input, output, 0), dtype, stream, collective)
     }
 }
 
@@ -241,11 +169,9 @@ pub unsafe extern "C" fn symcoll_broadcast(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe {
-        arguments.call(team, stream, |_| Ok(Collective::Broadcast { root: enums::rank(root)? }))
-    }
+    let collective = |_| Ok(Collective::Broadcast { root: enums::rank(root)? });
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, collective) }
 }
 
 /// Puts the `count` elements of rank j in block j of every rank's `output`.
@@ -258,9 +184,8 @@ pub unsafe extern "C" fn symcoll_allgather(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe { arguments.call(team, stream, |_| Ok(Collective::Allgather)) }
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, |_| Ok(Collective::Allgather)) }
 }
 
 /// An allgather in which rank j has `counts[j]` elements.
@@ -273,11 +198,10 @@ pub unsafe extern "C" fn symcoll_allgatherv(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, 0, dtype);
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     unsafe {
-        arguments
-            .call(team, stream, |size| Ok(Collective::Allgatherv(slice("counts", counts, size)?)))
+        let collective = |size| Ok(Collective::Allgatherv(list(counts, size)?));
+        call(team, (input, output, 0), dtype, stream, collective)
     }
 }
 
@@ -292,9 +216,9 @@ pub unsafe extern "C" fn symcoll_gather(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe { arguments.call(team, stream, |_| Ok(Collective::Gather { root: enums::rank(root)? })) }
+    let collective = |_| Ok(Collective::Gather { root: enums::rank(root)? });
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, collective) }
 }
 
 /// Puts block j of the root's `input` in the `output` of rank j. Other ranks' inputs are ignored.
@@ -308,11 +232,9 @@ pub unsafe extern "C" fn symcoll_scatter(
     root: c_int,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe {
-        arguments.call(team, stream, |_| Ok(Collective::Scatter { root: enums::rank(root)? }))
-    }
+    let collective = |_| Ok(Collective::Scatter { root: enums::rank(root)? });
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, collective) }
 }
 
 /// Sends block j of `input` to rank j, and puts what rank j sends in block j of `output`.
@@ -325,9 +247,8 @@ pub unsafe extern "C" fn symcoll_alltoall(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, count, dtype);
-    // SAFETY: the caller vouches for the pointers.
-    unsafe { arguments.call(team, stream, |_| Ok(Collective::Alltoall)) }
+    // SAFETY: the C contract.
+    unsafe { call(team, (input, output, count), dtype, stream, |_| Ok(Collective::Alltoall)) }
 }
 
 /// An alltoall that sends `send[j]` elements to rank j, and receives `receive[j]` from it.
@@ -341,14 +262,11 @@ pub unsafe extern "C" fn symcoll_alltoallv(
     dtype: symcoll_type_t,
     stream: *mut c_void,
 ) -> symcoll_status {
-    let arguments = Arguments::new(input, output, 0, dtype);
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     unsafe {
-        arguments.call(team, stream, |size| {
-            Ok(Collective::Alltoallv {
-                send: slice("counts", send, size)?,
-                receive: slice("counts", receive, size)?,
-            })
-        })
+        let collective = |size| {
+            Ok(Collective::Alltoallv { send: list(send, size)?, receive: list(receive, size)? })
+        };
+        call(team, (input, output, 0), dtype, stream, collective)
     }
 }

@@ -1,11 +1,13 @@
-//! C's enumerations. Any `int` may come in one's place, so each is checked as it is converted.
+//! C's enumerations. C can pass any `int` for one, so each is checked as it is converted.
 
 #![expect(dead_code, reason = "only C names the variants")]
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use symcoll::device::Quantifier;
-use symcoll::{Cmp, DType, Error, Op, Result, Signal, Update};
+use symcoll::raw::{Number, SignalOp, Span, invalid};
+use symcoll::{Cmp, DType, Op, Result, Scalar, Update};
+use symcoll_core::with_type;
 
 /// The type of an element. Floats narrower than 32 bits are reduced as `float`, and rounded once.
 #[repr(C)]
@@ -89,7 +91,7 @@ pub type symcoll_quantifier_t = c_int;
 #[inline(always)]
 pub fn choose<T>(what: &str, code: c_int, find: impl FnOnce(usize) -> Option<T>) -> Result<T> {
     let found = usize::try_from(code).ok().and_then(find);
-    found.ok_or_else(|| Error::invalid(format_args!("there is no {what} {code}")))
+    found.ok_or_else(|| invalid(format_args!("there is no {what} {code}")))
 }
 
 #[inline(always)]
@@ -102,8 +104,8 @@ pub fn dtype(code: symcoll_type_t) -> Result<DType> {
     choose("type", code, |index| DType::from_repr(index.try_into().ok()?))
 }
 
-/// A scaled sum's code is its factor's bits less these. They are in the middle of the NaNs, so no
-/// `int` stands for a factor.
+/// A scaled sum is encoded as the bits of its factor minus this constant. The constant is a NaN, so the
+/// small codes of `symcoll_op` would all decode to NaN, and cannot be mistaken for a factor.
 const NO_FACTOR: i64 = 0x7ffc << 48;
 
 /// The operator that multiplies each input by `factor`, and then sums. All ranks pass the same one.
@@ -133,28 +135,46 @@ pub fn quantifier(code: symcoll_quantifier_t) -> Result<Quantifier> {
 }
 
 #[inline(always)]
-pub fn signal<T: Copy>(code: symcoll_update_t, value: T) -> Result<Signal<T>> {
-    choose("signal operation", code, |index| {
-        [Signal::Set(value), Signal::Add(value)].get(index).copied()
-    })
+pub fn signal(slot: Span, code: symcoll_update_t, value: u64) -> Result<SignalOp> {
+    let adds = choose("signal operation", code, |index| (index < 2).then_some(index == 1))?;
+    Ok(SignalOp { slot: slot.into(), value: Number::Host(value), adds })
 }
 
-/// Only the operands that it has are read.
+/// Reads the bits of one element of `dtype` from host memory.
 #[inline(always)]
-pub fn update<T>(
+pub unsafe fn bits(name: &str, value: *const c_void, dtype: DType) -> Result<u64> {
+    // SAFETY: the C contract.
+    unsafe {
+        let value = Span::new(name, value, 1, dtype)?;
+        with_type!(dtype, T in scalars => Ok(value.as_slice::<T>()?[0].to_word()),
+            Err(invalid(format_args!("the {name} cannot be {dtype}"))))
+    }
+}
+
+/// Reads only the operands that the operation has.
+#[inline(always)]
+pub unsafe fn update(
     code: symcoll_update_t,
-    value: impl FnOnce() -> Result<T>,
-    expected: impl FnOnce() -> Result<T>,
-) -> Result<Update<T>> {
-    Ok(match choose("atomic operation", code, |index| (index <= 8).then_some(index))? {
-        0 => Update::Exchange(value()?),
-        1 => Update::Add(value()?),
+    dtype: DType,
+    value: *const c_void,
+    expected: *const c_void,
+) -> Result<Update<u64>> {
+    let index = choose("atomic operation", code, |index| (index <= 8).then_some(index))?;
+    // SAFETY: the C contract.
+    let value = if index == 2 { 0 } else { unsafe { bits("value", value, dtype) }? };
+    Ok(match index {
+        0 => Update::Exchange(value),
+        1 => Update::Add(value),
         2 => Update::Load,
-        3 => Update::CompareExchange { expected: expected()?, new: value()? },
-        4 => Update::Min(value()?),
-        5 => Update::Max(value()?),
-        6 => Update::And(value()?),
-        7 => Update::Or(value()?),
-        _ => Update::Xor(value()?),
+        3 => Update::CompareExchange {
+            // SAFETY: the C contract.
+            expected: unsafe { bits("expected value", expected, dtype) }?,
+            new: value,
+        },
+        4 => Update::Min(value),
+        5 => Update::Max(value),
+        6 => Update::And(value),
+        7 => Update::Or(value),
+        _ => Update::Xor(value),
     })
 }

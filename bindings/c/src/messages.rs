@@ -3,14 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
+use symcoll::raw::Span;
 use symcoll_core::with_type;
 
 use crate::enums::{self, symcoll_type_t};
-use crate::memory::{slice, slice_mut};
-use crate::status::{guard, symcoll_status};
-use crate::team::{host, symcoll_team};
+use crate::status::{guard, required, symcoll_status};
+use crate::team::symcoll_team;
 
-/// What a receive took.
+/// Describes a received message, like `MPI_Status`.
 #[repr(C)]
 pub struct symcoll_receipt {
     /// The sender.
@@ -31,11 +31,12 @@ pub unsafe extern "C" fn symcoll_send(
     tag: u64,
 ) -> symcoll_status {
     guard(|| {
-        let (team, rank) = (host(team)?, enums::rank(rank)?);
-        with_type!(enums::dtype(dtype)?, T => {
-            // SAFETY: the caller vouches for the message.
-            team.send(unsafe { slice("message", message.cast::<T>(), count) }?, rank, tag)
-        })
+        let (team, rank) = (required("team", team)?.host()?, enums::rank(rank)?);
+        // SAFETY: the C contract.
+        unsafe {
+            let message = Span::new("message", message, count, enums::dtype(dtype)?)?;
+            with_type!(message.dtype(), T => team.send(message.as_slice::<T>()?, rank, tag))
+        }
     })
 }
 
@@ -52,11 +53,13 @@ pub unsafe extern "C" fn symcoll_recv(
     receipt: Option<&mut MaybeUninit<symcoll_receipt>>,
 ) -> symcoll_status {
     guard(|| {
-        let (team, rank) = (host(team)?, (rank != -1).then(|| enums::rank(rank)).transpose()?);
-        let taken = with_type!(enums::dtype(dtype)?, T => {
-            // SAFETY: the caller vouches for the buffer.
-            team.recv(unsafe { slice_mut("buffer", buffer.cast::<T>(), count) }?, rank, tag)
-        })?;
+        let team = required("team", team)?.host()?;
+        let rank = (rank != -1).then(|| enums::rank(rank)).transpose()?;
+        // SAFETY: the C contract.
+        let taken = unsafe {
+            let buffer = Span::new("buffer", buffer, count, enums::dtype(dtype)?)?;
+            with_type!(buffer.dtype(), T => team.recv(buffer.as_mut_slice::<T>()?, rank, tag))
+        }?;
         if let Some(receipt) = receipt {
             receipt.write(symcoll_receipt { rank: taken.peer as c_int, count: taken.count });
         }

@@ -1,13 +1,14 @@
-//! What crosses back to C: a status, and a message for the calling thread.
+//! Errors and panics as C sees them: a status code, and a message for the calling thread.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use symcoll::raw::invalid;
 use symcoll::{Error, Result};
 
-/// How a call went. After any but the first, `symcoll_last_error` says why.
+/// The result of a call. After any but `SYMCOLL_OK`, `symcoll_last_error` has a message.
 #[repr(C)]
 pub enum symcoll_status {
     SYMCOLL_OK,
@@ -15,7 +16,7 @@ pub enum symcoll_status {
     SYMCOLL_INVALID,
     /// A malformed environment variable.
     SYMCOLL_BAD_SETTING,
-    /// The ranks could not meet.
+    /// The ranks could not connect to each other.
     SYMCOLL_STARTUP_FAILED,
     /// Too little memory, or too few descriptors. The team goes on.
     SYMCOLL_EXHAUSTED,
@@ -23,9 +24,9 @@ pub enum symcoll_status {
     SYMCOLL_DEVICE_FAILED,
     /// The caller is a forked child of the rank.
     SYMCOLL_FORKED,
-    /// A rank died, left, was late, disagreed or aborted. Only `symcoll_shrink` helps.
+    /// A rank died, left, timed out, made a different call or aborted. To go on, call `symcoll_shrink`.
     SYMCOLL_TEAM_FAILED,
-    /// A fault in symcoll.
+    /// A bug in symcoll.
     SYMCOLL_INTERNAL_ERROR,
 }
 
@@ -70,10 +71,10 @@ fn record(error: Option<Error>) -> symcoll_status {
 
 #[inline(always)]
 pub fn required<T>(name: &str, argument: Option<T>) -> Result<T> {
-    argument.ok_or_else(|| Error::invalid(format_args!("the {name} is NULL")))
+    argument.ok_or_else(|| invalid(format_args!("the {name} is NULL")))
 }
 
-/// Runs `call` and stores what it returns, unless there is nowhere to.
+/// Runs `call` and stores what it returns. If `result` is NULL, `call` does not run.
 #[inline(always)]
 pub fn guard_into<T>(
     result: Option<&mut MaybeUninit<T>>,

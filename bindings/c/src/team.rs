@@ -2,115 +2,112 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
-use symcoll::{Error, ExclusiveCall, Identity, JobId, Result, Settings, Team};
+use symcoll::raw::{Devices, RawStream, Target, invalid};
+use symcoll::{Error, Identity, JobId, Result, Settings, Team};
 
-use crate::device::Devices;
+use crate::allocations::Allocations;
+use crate::enums;
 use crate::status::{guard, guard_into, required, symcoll_status};
-use crate::{enums, registry};
 
 /// One rank's handle on a set of ranks, which work either in host memory or on devices.
 ///
 /// Every member makes the same collective calls in the same order, from one thread at a time: two at
 /// once fail the team. Any thread may make the other calls at any time.
-pub enum symcoll_team {
-    Host(Team),
-    Devices(Box<Devices>),
+pub struct symcoll_team {
+    pub allocations: Allocations,
+    members: Members,
 }
 
-/// What the ranks of one job share. It is also their password.
+pub enum Members {
+    Host(Team),
+    Devices(Arc<Devices>),
+}
+
+/// Identifies a job, like `ncclUniqueId`. Keep it secret: ranks also authenticate with it.
 #[repr(C)]
 pub struct symcoll_unique_id {
     /// A string.
     pub text: [c_char; 64],
 }
 
-/// Where a call's work goes.
-pub enum Side<'a> {
-    Host(&'a Team),
-    Device(&'a symcoll::device::DeviceTeam, symcoll::device::Stream),
-}
+impl symcoll_team {
+    pub fn new(members: Members) -> Box<Self> {
+        Box::new(Self { allocations: Allocations::default(), members })
+    }
 
-impl<'a> Side<'a> {
-    /// # Safety
-    ///
-    /// `stream` must be null, or a stream of the team's device.
+    /// The target of a call that takes no stream.
     #[inline(always)]
-    pub unsafe fn of(team: Option<&'a symcoll_team>, stream: *mut c_void) -> Result<Self> {
-        match required("team", team)? {
-            symcoll_team::Host(team) if stream.is_null() => Ok(Self::Host(team)),
-            symcoll_team::Host(_) => Err(Error::invalid(format_args!(
-                "a stream needs a team of devices, from symcoll_with_devices"
-            ))),
-            // SAFETY: the caller vouches for the stream.
-            symcoll_team::Devices(devices) => Ok(Self::Device(&devices.team, unsafe {
-                devices.team.borrow_stream(stream.addr())
-            })),
+    pub fn target(&self) -> Target<'_, Team> {
+        match &self.members {
+            Members::Host(team) => Target::Host(team),
+            Members::Devices(devices) => Target::Device(devices, RawStream::default()),
         }
     }
+
+    #[inline(always)]
+    pub unsafe fn target_on(&self, stream: *mut c_void) -> Result<Target<'_, Team>> {
+        match self.target() {
+            Target::Device(team, _) => {
+                // SAFETY: the C contract.
+                Ok(Target::Device(team, unsafe { RawStream::new(stream.addr()) }))
+            }
+            host if stream.is_null() => Ok(host),
+            _ => Err(invalid(format_args!(
+                "a stream needs a team of devices, from symcoll_with_devices"
+            ))),
+        }
+    }
+
+    pub fn host(&self) -> Result<&Team> {
+        let Members::Host(team) = &self.members else {
+            return Err(Error::Invalid("this call needs a host team, not one of devices".into()));
+        };
+        Ok(team)
+    }
+
+    /// [`Self::host`] for a collective call, which keeps its place in the team's order if it fails.
+    pub fn host_or_refuse(&self) -> Result<&Team> {
+        self.host().map_err(|error| self.target().refuse(error))
+    }
 }
 
-/// Claims a host team for one collective call. A team of devices checks that itself.
+/// The target of a one-sided call.
 #[inline(always)]
-pub fn begin_call(team: Option<&symcoll_team>) -> Result<Option<ExclusiveCall<'_>>> {
-    match team {
-        Some(symcoll_team::Host(team)) => team.begin_exclusive_call().map(Some),
-        _ => Ok(None),
-    }
-}
-
-/// Gives a collective that is turned down its place in the order, as [`Team::refuse`] does.
-#[cold]
-pub fn refuse(team: Option<&symcoll_team>, error: Error) -> Error {
-    match team {
-        Some(symcoll_team::Host(team)) => team.refuse(error),
-        Some(symcoll_team::Devices(devices)) => devices.team.refuse(error),
-        None => error,
-    }
+pub unsafe fn one_sided(team: Option<&symcoll_team>, stream: *mut c_void) -> Result<Target<'_>> {
+    // SAFETY: the C contract.
+    Ok(unsafe { required("team", team)?.target_on(stream) }?.context())
 }
 
 /// [`guard_into`] for a collective call.
 pub fn collective_into<T>(
     team: Option<&symcoll_team>,
     result: Option<&mut MaybeUninit<T>>,
-    call: impl FnOnce() -> Result<T>,
+    call: impl FnOnce(&symcoll_team) -> Result<T>,
 ) -> symcoll_status {
     guard(|| {
-        let _call = begin_call(team)?;
-        required("pointer for the result", result)
-            .map_err(|error| refuse(team, error))?
-            .write(call()?);
+        let team = required("team", team)?;
+        let _call = team.target().begin_call()?;
+        let result = required("pointer for the result", result);
+        result.map_err(|error| team.target().refuse(error))?.write(call(team)?);
         Ok(())
     })
-}
-
-/// [`host`] in a collective call.
-pub fn host_or_refuse(team: Option<&symcoll_team>) -> Result<&Team> {
-    host(team).map_err(|error| refuse(team, error))
-}
-
-pub fn host(team: Option<&symcoll_team>) -> Result<&Team> {
-    match required("team", team)? {
-        symcoll_team::Host(team) => Ok(team),
-        symcoll_team::Devices(_) => {
-            Err(Error::Invalid("this call needs a host team, not one of devices".into()))
-        }
-    }
 }
 
 /// # Safety
 ///
 /// `text` must be null or a string.
 pub unsafe fn string(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the C contract.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
 }
 
 fn handle(team: Team) -> Box<symcoll_team> {
-    Box::new(symcoll_team::Host(team))
+    symcoll_team::new(Members::Host(team))
 }
 
-/// Meets the ranks that `symcoll run`, torchrun, mpirun or srun started. With no launcher, the world
+/// Connects to the ranks that `symcoll run`, torchrun, mpirun or srun started. With no launcher, the world
 /// has one rank.
 #[unsafe(no_mangle)]
 pub extern "C" fn symcoll_init(
@@ -133,7 +130,7 @@ pub extern "C" fn symcoll_make_unique_id(
     })
 }
 
-/// Meets the `size` ranks that share `id`. `rendezvous` is NULL on one host, and otherwise the
+/// Connects the `size` ranks that share `id`. `rendezvous` is NULL on one host, and otherwise the
 /// "HOST:PORT" at which rank 0 is to listen.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symcoll_init_with(
@@ -153,7 +150,7 @@ pub unsafe extern "C" fn symcoll_init_with(
             enums::rank(rank)?,
             enums::choose("job of size", size, Some)?,
         )?;
-        // SAFETY: the caller vouches for the string.
+        // SAFETY: the C contract.
         let venue = unsafe { string(rendezvous) }.map(|text| text.parse()).transpose()?;
         symcoll::init_with(
             &venue.into_iter().fold(identity, Identity::across_hosts),
@@ -166,19 +163,13 @@ pub unsafe extern "C" fn symcoll_init_with(
 /// This rank's number, from 0. It is -1 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn symcoll_rank(team: Option<&symcoll_team>) -> c_int {
-    team.map_or(-1, |team| match team {
-        symcoll_team::Host(team) => team.rank() as c_int,
-        symcoll_team::Devices(devices) => devices.team.rank() as c_int,
-    })
+    team.map_or(-1, |team| team.target().context().rank_and_size().0 as c_int)
 }
 
 /// The number of ranks. It is -1 for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn symcoll_size(team: Option<&symcoll_team>) -> c_int {
-    team.map_or(-1, |team| match team {
-        symcoll_team::Host(team) => team.size() as c_int,
-        symcoll_team::Devices(devices) => devices.team.size() as c_int,
-    })
+    team.map_or(-1, |team| team.target().context().rank_and_size().1 as c_int)
 }
 
 /// Splits a host team into one for each `colour`, ordered by `key` and then by rank. Collective.
@@ -189,8 +180,8 @@ pub extern "C" fn symcoll_split(
     key: c_int,
     part: Option<&mut MaybeUninit<Box<symcoll_team>>>,
 ) -> symcoll_status {
-    collective_into(team, part, || {
-        host_or_refuse(team)?.split(colour as usize, key.into()).map(handle)
+    collective_into(team, part, |team| {
+        team.host_or_refuse()?.split(colour as usize, key.into()).map(handle)
     })
 }
 
@@ -200,7 +191,7 @@ pub extern "C" fn symcoll_shrink(
     team: Option<&symcoll_team>,
     survivors: Option<&mut MaybeUninit<Box<symcoll_team>>>,
 ) -> symcoll_status {
-    guard_into(survivors, || host(team)?.shrink().map(handle))
+    guard_into(survivors, || required("team", team)?.host()?.shrink().map(handle))
 }
 
 /// Fails the team on every member. Calls that are waiting end at once, with `reason`.
@@ -209,15 +200,9 @@ pub unsafe extern "C" fn symcoll_abort(
     team: Option<&symcoll_team>,
     reason: *const c_char,
 ) -> symcoll_status {
-    guard(|| {
-        // SAFETY: the caller vouches for the string.
-        let reason = unsafe { string(reason) }.unwrap_or_default();
-        match required("team", team)? {
-            symcoll_team::Host(team) => team.abort(&reason),
-            symcoll_team::Devices(devices) => devices.team.abort(&reason),
-        }
-        Ok(())
-    })
+    // SAFETY: the C contract.
+    let reason = || unsafe { string(reason) }.unwrap_or_default();
+    guard(|| required("team", team).map(|team| team.target().context().abort(&reason())))
 }
 
 /// Waits until every member has made this rank's calls too, and frees the team and its allocations,
@@ -226,10 +211,10 @@ pub unsafe extern "C" fn symcoll_abort(
 pub extern "C" fn symcoll_close(team: Option<Box<symcoll_team>>) -> symcoll_status {
     guard(|| {
         let Some(team) = team else { return Ok(()) };
-        registry::free((&raw const *team).addr(), None)?;
-        match *team {
-            symcoll_team::Host(team) => team.close(),
-            symcoll_team::Devices(devices) => devices.close(),
+        drop(team.allocations);
+        match team.members {
+            Members::Host(team) => team.close(),
+            Members::Devices(devices) => devices.close(),
         }
     })
 }

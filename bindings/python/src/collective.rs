@@ -1,16 +1,15 @@
-//! A collective call from Python, turned into something that needs no Python to run.
+//! Converts a collective's Python arguments to a call that can run without the GIL.
 
-use pyo3::exceptions::PyTypeError;
-use pyo3::prelude::*;
-use symcoll::{Buffers, Collective, DType, ElementType, Op, Team};
-use symcoll_core::{CallKind, OpKind, copied};
-
-use crate::device::{Devices, Site};
 use crate::errors::invalid;
 use crate::kind::{Class, Kind};
-use crate::view::{Bytes, View};
+use crate::view::View;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use symcoll::raw::{OnOverlap, Span, Target};
+use symcoll::{Collective, ElementType, Op, Team};
+use symcoll_core::{CallKind, OpKind};
 
-/// The arguments of `Team.collective`, as Python gives them.
+/// A collective's arguments, as Python gives them.
 pub struct Arguments<'a, 'py> {
     pub kind: CallKind,
     pub input: Option<Bound<'py, PyAny>>,
@@ -18,7 +17,7 @@ pub struct Arguments<'a, 'py> {
     pub op: Option<Bound<'py, PyAny>>,
     pub root: Option<Bound<'py, PyAny>>,
     pub counts: [Option<Bound<'py, PyAny>>; 2],
-    /// What the caller had, if it converted its arrays or its operator. Ranks must agree on it.
+    /// Names the original type and operator, if the torch backend converted them. Ranks must agree on it.
     pub converted_from: Option<&'a str>,
 }
 
@@ -28,9 +27,9 @@ pub struct Call {
     op: Op,
     root: usize,
     counts: [Vec<usize>; 2],
+    input: Span,
     /// `None` in place.
-    input: Option<Bytes>,
-    output: Bytes,
+    output: Option<Span>,
 }
 
 impl Call {
@@ -51,47 +50,41 @@ impl Call {
             _ => false,
         };
         let arrays = match (arguments.input.as_ref(), arguments.output.as_ref()) {
-            (both, None) => [None, both],
+            (None, output) => [output, None],
             (input, output) => [input, output],
         };
         for (view, array) in views.iter_mut().zip(arrays) {
             let Some(array) = array else { continue };
-            let view = view.insert(View::anywhere(array)?);
-            if !blocks && view.site.is_none() {
+            let view = view.insert(View::new(array)?);
+            if !blocks {
                 view.pin(array)?;
             }
         }
-        let [input, output] = &*views;
-        if let Some(output) = output
-            && !(is_only_read && arguments.output.is_none())
-        {
-            output.check_writable()?;
+        match &*views {
+            [Some(input), Some(output)] if input.location != output.location => {
+                return Err(invalid("the arrays are on different devices or streams"));
+            }
+            [Some(input), Some(output)] => {
+                output.check_writable().and(input.check_same_kind(output))?
+            }
+            [Some(both), None] if !is_only_read || arguments.output.is_some() => {
+                both.check_writable()?
+            }
+            _ => {}
         }
-        input.iter().zip(output).try_for_each(|(input, output)| input.check_same_kind(output))?;
-        let element = output
-            .as_ref()
-            .map_or(Kind { element: DType::U8.into(), lanes: 1, class: Class::Number }, |view| {
-                view.kind
-            });
-
+        let element = views[0].as_ref().map_or_else(Kind::byte, |view| view.kind);
         let mut counts = <[Vec<usize>; 2]>::default();
         for (list, given) in counts.iter_mut().zip(arguments.counts.iter().flatten()) {
             *list = given.extract()?;
             list.iter_mut().for_each(|count| *count = count.saturating_mul(element.lanes));
         }
         let op = arguments.op.as_ref().map_or(Ok(Op::Sum), operator)?;
-        let bytes = |view: &Option<View>| view.as_ref().map(|view| view.bytes);
-        let mut call = Self {
-            kind,
-            element: arguments.converted_from.map_or(element.element, |name| {
-                ElementType::named(name.as_bytes(), element.element.dtype)
-            }),
-            op,
-            root,
-            counts,
-            input: bytes(input),
-            output: bytes(output).unwrap_or_default(),
-        };
+        let [input, output] = views.each_ref().map(|view| view.as_ref().map(|view| view.span));
+        let input = input.unwrap_or(Span::EMPTY);
+        let mut call = Self { kind, element: element.element, op, root, counts, input, output };
+        if let Some(name) = arguments.converted_from {
+            call.element = ElementType::named(name.as_bytes(), call.element.dtype);
+        }
         if element.class != Class::Number && call.collective().op().is_some() {
             call.op = adapted(op, element)?;
         }
@@ -99,29 +92,8 @@ impl Call {
     }
 
     #[inline(always)]
-    pub fn run(&self, team: &Team) -> symcoll::Result<()> {
-        let call = |buffers: Buffers| team.collective(self.collective(), self.element, buffers);
-        match self.buffers(team.rank(), team.size()) {
-            (mut both, None) => call(Buffers::InPlace(both.as_mut())),
-            (input, Some(mut output)) if input.overlaps(output) => {
-                let copy = copied(input.as_ref()).map_err(|error| team.refuse(error))?;
-                call(Buffers::Apart(&copy, output.as_mut()))
-            }
-            (input, Some(mut output)) => call(Buffers::Apart(input.as_ref(), output.as_mut())),
-        }
-    }
-
-    pub fn enqueue(&self, team: &Devices, site: Site) -> symcoll::Result<()> {
-        let (input, output) = self.buffers(team.rank(), team.size());
-        let slice = |bytes| site.slice(bytes, self.element.dtype);
-        let stream = site.stream(team).map_err(|error| team.refuse(error))?;
-        team.collective_of(
-            self.element,
-            self.collective(),
-            slice(input),
-            output.map(slice),
-            &stream,
-        )
+    pub fn run(&self, target: Target<Team>) -> symcoll::Result<()> {
+        target.collective(self.collective(), self.element, self.input, self.output, OnOverlap::Copy)
     }
 
     #[inline(always)]
@@ -142,26 +114,6 @@ impl Call {
             CallKind::Scatter => Collective::Scatter { root },
             CallKind::Scan => Collective::Scan(op),
             _ => Collective::Barrier,
-        }
-    }
-
-    /// The input and the output, or one buffer for a call in place. Frameworks ask for that by
-    /// passing one array, or a block of one, twice.
-    #[inline(always)]
-    fn buffers(&self, rank: usize, size: usize) -> (Bytes, Option<Bytes>) {
-        let (Some(input), output) = (self.input, self.output) else { return (self.output, None) };
-        let is_own_block = |block: Bytes, whole: Bytes| {
-            let length = block.addresses().len();
-            whole.part(rank * length, length) == Some(block)
-                && whole.addresses().len() == size * length
-        };
-        match self.kind {
-            CallKind::Allreduce | CallKind::Alltoall | CallKind::Scan if input == output => {
-                (output, None)
-            }
-            CallKind::Allgather if is_own_block(input, output) => (output, None),
-            CallKind::ReduceScatter if is_own_block(output, input) => (input, None),
-            _ => (input, Some(output)),
         }
     }
 }

@@ -1,20 +1,22 @@
-//! DLPack 1.x, as its header lays it out: taking other libraries' tensors, and lending ours.
+//! DLPack 1.x: importing other libraries' tensors, and exporting ours. The structs follow `dlpack.h`.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
+use symcoll::raw::Allocation;
 
 use crate::errors::invalid;
 
 pub const CPU: i32 = 1;
 pub const CUDA: i32 = 2;
 pub const ROCM: i32 = 10;
-/// DLPack has no type for an NPU, so it goes as "some other device".
+/// DLPack has no type for an NPU, so this is `kDLExtDev`.
 pub const NPU: i32 = 12;
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
@@ -51,7 +53,7 @@ struct Versioned {
     tensor: Tensor,
 }
 
-/// The table through which a type's tensors are described with no Python call.
+/// `DLPackExchangeAPI`: C functions that describe a type's tensors without a Python call.
 #[repr(C)]
 struct ExchangeApi {
     version: [u32; 2],
@@ -61,8 +63,8 @@ struct ExchangeApi {
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
-/// A tensor of another library's, and the object that keeps it alive.
-pub struct Taken<'py> {
+/// Another library's tensor, and the object that keeps it alive.
+pub struct Imported<'py> {
     pub tensor: Tensor,
     pub is_writable: bool,
     /// On a GPU, the stream that its library is working on. Zero is the default stream.
@@ -70,10 +72,11 @@ pub struct Taken<'py> {
     pub owner: Bound<'py, PyAny>,
 }
 
-impl<'py> Taken<'py> {
-    /// Takes `object` through its type's exchange table, if it has one, as torch does.
-    pub fn quickly(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
-        // A failed look-up costs more than a small collective. A static type, such as NumPy's, never changes.
+impl<'py> Imported<'py> {
+    /// Imports `object` through its type's [`ExchangeApi`], if it has one, as torch's tensors do.
+    pub fn by_exchange_api(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        // Remembers the last static type with no such table, such as NumPy's. A static type cannot
+        // change, and a failed look-up costs more than a small collective.
         static HAS_NONE: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(null_mut());
         let class = object.get_type_ptr();
         if class == HAS_NONE.load(Relaxed) {
@@ -86,15 +89,12 @@ impl<'py> Taken<'py> {
         {
             HAS_NONE.store(class, Relaxed);
         }
-        let Some(table) =
-            table.and_then(|table| pointer::<ExchangeApi>(&table, c"dlpack_exchange_api"))
-        else {
-            return Ok(None);
-        };
+        let table = table.and_then(|table| pointer::<ExchangeApi>(&table, c"dlpack_exchange_api"));
         // SAFETY: the capsule's name promises this table, whose version comes first in all versions.
-        let Some(describe) =
-            (unsafe { (table.read().version[0] == 1).then(|| table.read().describe) }).flatten()
-        else {
+        let table = table.filter(|table| unsafe { table.cast::<u32>().read() } == 1);
+        // SAFETY: it is a table of version 1.
+        let table = table.map(|table| unsafe { table.read() });
+        let Some(ExchangeApi { describe: Some(describe), current_stream, .. }) = table else {
             return Ok(None);
         };
         let mut tensor = std::mem::MaybeUninit::uninit();
@@ -105,19 +105,14 @@ impl<'py> Taken<'py> {
         let tensor = tensor.ok_or_else(|| PyErr::fetch(object.py()))?;
         let ([kind, ordinal], mut stream) = (tensor.device, null_mut());
         // SAFETY: every table has this function, which fills one pointer.
-        if kind != CPU && unsafe { (table.read().current_stream)(kind, ordinal, &mut stream) } != 0
-        {
+        if kind != CPU && unsafe { current_stream(kind, ordinal, &mut stream) } != 0 {
             return Err(PyErr::fetch(object.py()));
         }
-        Ok(Some(Self {
-            tensor,
-            is_writable: true,
-            stream: stream.expose_provenance(),
-            owner: object.clone(),
-        }))
+        let stream = stream.expose_provenance();
+        Ok(Some(Self { tensor, is_writable: true, stream, owner: object.clone() }))
     }
 
-    /// Takes `object` through `__dlpack__`. The capsule is left unconsumed, so it frees the tensor.
+    /// Imports `object` through `__dlpack__`. The capsule is left unconsumed, so it frees the tensor.
     pub fn by_capsule(object: &Bound<'py, PyAny>) -> PyResult<Self> {
         let keywords = PyDict::new(object.py());
         keywords.set_item("max_version", (1, 1))?;
@@ -141,7 +136,7 @@ impl<'py> Taken<'py> {
         self.tensor.data.expose_provenance() + self.tensor.byte_offset as usize
     }
 
-    /// The number of elements, if they lie side by side in row-major order.
+    /// The number of elements, if they are contiguous in row-major order.
     pub fn contiguous_count(&self) -> Option<usize> {
         let Tensor { dimensions, shape, strides, .. } = self.tensor;
         let (mut count, mut is_contiguous) = (1, true);
@@ -161,27 +156,25 @@ fn pointer<T>(capsule: &Bound<PyAny>, name: &CStr) -> Option<NonNull<T>> {
     Some(capsule.cast::<PyCapsule>().ok()?.pointer_checked(Some(name)).ok()?.cast())
 }
 
-/// What a lent tensor points into, after the struct that its consumer sees.
+/// An exported tensor: the struct that its consumer sees, followed by what that points to.
 #[repr(C)]
-struct Loan<M> {
+struct Export<M> {
     managed: M,
     shape_and_strides: Vec<i64>,
-    _owner: Box<dyn Send>,
+    owner: Arc<Allocation>,
 }
 
-/// Describes row-major memory at `address`, which stays valid for as long as `owner` lives.
-pub fn lend<'py>(
+/// Makes a capsule for row-major memory at `address`, which `owner` keeps valid.
+pub fn export<'py>(
     py: Python<'py>,
     (address, bytes, device): (usize, usize, [i32; 2]),
     (code, bits): (u8, u8),
     shape: &[i64],
     is_versioned: bool,
-    owner: Box<dyn Send>,
+    owner: Arc<Allocation>,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    if shape.iter().try_fold(usize::from(bits / 8), |bytes, &length| {
-        bytes.checked_mul(length.try_into().ok()?)
-    }) != Some(bytes)
-    {
+    let times = |bytes: usize, &length: &i64| bytes.checked_mul(length.try_into().ok()?);
+    if shape.iter().try_fold(usize::from(bits / 8), times) != Some(bytes) {
         return Err(invalid("the shape does not fit the allocation"));
     }
     let strides = (1..=shape.len()).map(|axis| shape[axis..].iter().product());
@@ -197,51 +190,38 @@ pub fn lend<'py>(
         strides: shape_and_strides[shape.len()..].as_ptr(),
         byte_offset: 0,
     };
+    let context = null_mut();
     if is_versioned {
-        let managed = Versioned {
-            version: [1, 1],
-            context: null_mut(),
-            deleter: Some(free),
-            flags: 0,
-            tensor,
-        };
-        capsule::<_, true>(py, Loan { managed, shape_and_strides, _owner: owner })
+        let managed = Versioned { version: [1, 1], context, deleter: Some(free), flags: 0, tensor };
+        capsule(py, VERSIONED, Export { managed, shape_and_strides, owner })
     } else {
-        let managed = Legacy { tensor, context: null_mut(), deleter: Some(free) };
-        capsule::<_, false>(py, Loan { managed, shape_and_strides, _owner: owner })
+        let managed = Legacy { tensor, context, deleter: Some(free) };
+        capsule(py, LEGACY, Export { managed, shape_and_strides, owner })
     }
 }
 
 unsafe extern "C" fn free<M>(managed: *mut M) {
-    // SAFETY: `managed` is the first field of a boxed loan, and its consumer calls this once.
-    drop(unsafe { Box::from_raw(managed.cast::<Loan<M>>()) });
+    // SAFETY: `managed` is the first field of a boxed `Export`, and its consumer calls this once.
+    drop(unsafe { Box::from_raw(managed.cast::<Export<M>>()) });
 }
 
-fn capsule<M, const IS_VERSIONED: bool>(
-    py: Python<'_>,
-    loan: Loan<M>,
-) -> PyResult<Bound<'_, PyCapsule>> {
-    /// A consumer renames the capsule, and frees the loan itself.
-    unsafe extern "C" fn free_unconsumed<M, const IS_VERSIONED: bool>(capsule: *mut ffi::PyObject) {
-        let name = if IS_VERSIONED { VERSIONED } else { LEGACY }.as_ptr();
-        // SAFETY: a capsule that still has its name still owns its loan.
-        unsafe {
-            if ffi::PyCapsule_IsValid(capsule, name) == 1 {
-                free(ffi::PyCapsule_GetPointer(capsule, name).cast::<M>());
+fn capsule<'py, M>(
+    py: Python<'py>,
+    name: &'static CStr,
+    export: Export<M>,
+) -> PyResult<Bound<'py, PyCapsule>> {
+    /// A consumer renames the capsule, and then frees the export itself.
+    unsafe extern "C" fn free_unconsumed<M>(capsule: *mut ffi::PyObject) {
+        for name in [VERSIONED.as_ptr(), LEGACY.as_ptr()] {
+            // SAFETY: a capsule that still has its original name still owns its export.
+            unsafe {
+                if ffi::PyCapsule_IsValid(capsule, name) == 1 {
+                    free(ffi::PyCapsule_GetPointer(capsule, name).cast::<M>());
+                }
             }
         }
     }
-    let (loan, name) = (
-        NonNull::from(Box::leak(Box::new(loan))).cast(),
-        if IS_VERSIONED { VERSIONED } else { LEGACY },
-    );
-    // SAFETY: the loan stays until the capsule or its consumer frees it, on any thread.
-    unsafe {
-        PyCapsule::new_with_pointer_and_destructor(
-            py,
-            loan,
-            name,
-            Some(free_unconsumed::<M, IS_VERSIONED>),
-        )
-    }
+    let (export, free) = (NonNull::from(Box::leak(Box::new(export))).cast(), free_unconsumed::<M>);
+    // SAFETY: the export lives until the capsule or its consumer frees it, on any thread.
+    unsafe { PyCapsule::new_with_pointer_and_destructor(py, export, name, Some(free)) }
 }

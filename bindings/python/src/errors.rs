@@ -1,4 +1,4 @@
-//! Errors as exceptions, and waits that let Python go on: its other threads and its Ctrl-C.
+//! Converts errors to exceptions, and lets other Python threads and signal handlers run during a wait.
 
 use std::cell::{Cell, RefCell};
 
@@ -29,6 +29,7 @@ pub fn in_handler() -> bool {
 }
 
 /// Runs a call that may wait, without the GIL.
+#[inline(always)]
 pub fn waiting<T: Send>(
     py: Python,
     call: impl FnOnce() -> symcoll::Result<T> + Send,

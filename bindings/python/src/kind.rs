@@ -2,7 +2,8 @@
 
 use symcoll::{DType, ElementType};
 
-/// An array's element: `lanes` of `element`.
+/// An array's element type, as `lanes` values of `element`. A complex number has two lanes, and an
+/// opaque element has one for each byte.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kind {
     pub element: ElementType,
@@ -20,6 +21,10 @@ pub enum Class {
 }
 
 impl Kind {
+    /// The element type of a call with no arrays.
+    pub fn byte() -> Self {
+        Self::new(1, 1)
+    }
     /// The element with a DLPack type code and size.
     #[inline(always)]
     pub fn new(code: u8, bytes: usize) -> Self {
@@ -68,10 +73,6 @@ impl Kind {
     /// The element with a DLPack type code and a size in bits.
     pub fn of_dlpack((code, bits): (u8, u8)) -> Self {
         Self::new(code, usize::from(bits / 8))
-    }
-
-    pub fn size(self) -> usize {
-        self.element.dtype.size() * self.lanes
     }
 }
 

@@ -8,7 +8,6 @@ mod allocation;
 mod collective;
 #[allow(unsafe_code)]
 mod device;
-mod device_calls;
 #[allow(unsafe_code)]
 mod dlpack;
 mod errors;
@@ -25,7 +24,7 @@ use std::ffi::OsString;
 
 use pyo3::prelude::*;
 
-/// Runs the `symcoll` command. `this` starts it again.
+/// Runs the `symcoll` command. `this` is the command line with which it can start itself again.
 #[pyfunction]
 fn main(py: Python, this: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| symcoll_cli::main(&this, arguments))
@@ -36,8 +35,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         allocation::Memory,
-        device::{DeviceMemory, DeviceView},
-        device_calls::{device_get, device_put, device_wait_until},
+        device::DeviceView,
         main,
         method::method,
         one_sided::{atomic, query, signal, transfer, wait_until},

@@ -1,214 +1,225 @@
-//! Transfers, signals, waits and atomics on any view of symmetric memory.
+//! Transfers, signals, waits and atomics, on views of symmetric memory on the host or on a device.
 //!
-//! With no `team`, ranks are those of the team that allocated the memory.
+//! With no `team`, and always on a device, ranks are those of the team that allocated the memory.
 
-use std::sync::Arc;
-
-use pyo3::IntoPyObjectExt;
-use pyo3::conversion::FromPyObjectOwned;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyInt;
+use pyo3::{IntoPyObjectExt, intern};
 use symcoll::device::Quantifier;
-use symcoll::{Cmp, Context, Element, Operand, Scalar, Signal, Update, Window};
-use symcoll_core::{copied, with_type, zeroed};
+use symcoll::raw::{At, Devices, Number, Query, SignalOp, Target, Transfer};
+use symcoll::{Cmp, Scalar, Update};
+use symcoll_core::with_type;
 
-use crate::allocation::Allocation;
-use crate::device_calls::Symmetric;
 use crate::errors::{invalid, raise, waiting};
-use crate::kind::{Class, Kind};
+use crate::kind::Class;
 use crate::team::Team;
 use crate::view::View;
 
-/// Copies this long let other Python threads run.
+/// A copy of this many bytes releases the GIL. For a shorter one that costs more than the copy.
 const LONG: usize = 64 << 10;
 
-/// Elements of a view of symmetric memory.
-struct Located {
-    view: View,
-    allocation: Arc<Allocation>,
-    /// Bytes from the start of the allocation.
-    offset: usize,
+type Object<'py> = Bound<'py, PyAny>;
+/// A target, its offset, a source, its offset, and a count. With no count, all of the local array moves.
+type Data<'py> = (Object<'py>, Object<'py>, Object<'py>, Object<'py>, Option<Object<'py>>);
+/// An array of signals, an index, a value, and whether the value is added.
+type Flag<'py> = (Object<'py>, Object<'py>, Object<'py>, bool);
+
+/// Runs `call` on the team that owns `remote`, without the GIL. It keeps the GIL only if the call is
+/// short and involves only the rank `short_on`, and that rank is on this host.
+#[inline(always)]
+fn run<R: Send>(
+    py: Python,
+    team: Option<&Team>,
+    remote: &View,
+    short_on: Option<usize>,
+    call: impl FnOnce(Target) -> symcoll::Result<R> + Send,
+) -> PyResult<R> {
+    let private =
+        || invalid("the array is not this rank's symmetric memory: make it with `Team.zeros`");
+    let devices;
+    let (target, is_short) = if let Some(location) = remote.location {
+        devices = Devices::owning(remote.span).ok_or_else(private)?;
+        (location.target(&devices).map_err(raise)?, false)
+    } else {
+        let region = remote.place().ok_or_else(private)?.region;
+        let is_short = short_on.is_some_and(|rank| region.window.peer_address(rank).is_some());
+        (Target::Host(team.map_or(&region.context, |team| &team.context)), is_short)
+    };
+    if is_short { call(target).map_err(raise) } else { waiting(py, || call(target)) }
 }
 
-impl Located {
-    fn new(name: &str, view: View, first: usize, count: usize) -> PyResult<Self> {
-        if view.site.is_some() {
-            return Err(invalid("the arrays are on different devices"));
+/// A one-element array on the same device as `array` stays there, to be read in stream order.
+/// Any other is unwrapped to a Python number, and given to `convert`.
+#[inline(always)]
+fn number(
+    value: &Object,
+    array: &View,
+    convert: impl FnOnce(&Object) -> PyResult<u64>,
+) -> PyResult<Number> {
+    if value.is_instance_of::<PyInt>() {
+        return convert(value).map(Number::Host);
+    }
+    match array.location.and_then(|_| View::new(value).ok()) {
+        Some(view) if view.location.is_some() && array.kind.lanes == 1 => {
+            Ok(Number::Device(view.span))
         }
-        let (allocation, offset) =
-            Allocation::holding(name, view.part(name, first, count)?.addresses())?;
-        Ok(Self { view, allocation, offset })
-    }
-
-    fn context<'a>(&'a self, team: Option<&'a Team>) -> &'a Context {
-        team.map_or(&self.allocation.context, |team| &team.context)
-    }
-
-    fn typed<T: Element>(&self) -> (Window<T>, usize) {
-        (self.allocation.window.cast(), self.offset / size_of::<T>())
+        _ => convert(&item(value)?).map(Number::Host),
     }
 }
 
-/// An array of plain numbers, anywhere.
-fn numbers(array: &Bound<PyAny>) -> PyResult<View> {
-    let view = View::anywhere(array)?;
-    if view.kind.class == Class::Number { Ok(view) } else { Err(unsuitable("numbers", view.kind)) }
+fn item<'py>(value: &Object<'py>) -> PyResult<Object<'py>> {
+    let method = value.getattr_opt(intern!(value.py(), "item"))?;
+    method.map_or_else(|| Ok(value.clone()), |method| method.call0())
 }
 
-fn unsuitable(wanted: &str, kind: Kind) -> PyErr {
-    PyTypeError::new_err(format!("this needs {wanted}, not {kind}"))
+fn natural(name: &str, value: &Object) -> PyResult<u64> {
+    match value.extract::<i64>() {
+        Ok(number @ 0..) => Ok(number as u64),
+        Err(error) if error.is_instance_of::<PyTypeError>(value.py()) => Err(error),
+        _ => Err(invalid(format!("{name} is out of range: {value}"))),
+    }
 }
 
-/// Puts to `rank`'s copy of `remote`, or gets from it. Each array comes with an offset.
+/// An offset or a count in `array`, converted from elements to lanes.
+fn lanes(name: &str, value: &Object, array: &View) -> PyResult<Number> {
+    number(value, array, |value| Ok(natural(name, value)?.saturating_mul(array.kind.lanes as u64)))
+}
+
+/// The bits of `value` as an element of `array`.
+fn bits(value: &Object, array: &View) -> PyResult<u64> {
+    with_type!(array.span.dtype(), T in scalars => value.extract::<T>().map(T::to_word), Err(unsuitable("integers, f32 or f64", array)))
+}
+
+/// The inverse of [`bits`].
+fn element(py: Python, bits: u64, array: &View) -> PyResult<Py<PyAny>> {
+    with_type!(array.span.dtype(), T in scalars => T::from_word(bits).into_py_any(py), Ok(py.None()))
+}
+
+/// An array of real numbers.
+fn numbers(array: &Object) -> PyResult<View> {
+    let view = View::new(array)?;
+    if view.kind.class == Class::Number { Ok(view) } else { Err(unsuitable("numbers", &view)) }
+}
+
+fn unsuitable(wanted: &str, array: &View) -> PyErr {
+    PyTypeError::new_err(format!("this needs {wanted}, not {}", array.kind))
+}
+
+/// The arrays may have different streams. The call goes on that of `remote`.
+fn check_same_memory(remote: &View, other: &View) -> PyResult<()> {
+    let is_same = remote.location.is_some() == other.location.is_some();
+    is_same.then_some(()).ok_or_else(|| invalid("one array is on the CPU, and another on a device"))
+}
+
+fn comparison(symbol: &str) -> PyResult<Cmp> {
+    let unknown = |_| invalid(format!("cmp must be ==, !=, >, >=, < or <=, not {symbol:?}"));
+    symbol.trim().parse().map_err(unknown)
+}
+
+fn signal_op((_, index, value, adds): &Flag, signals: &View) -> PyResult<SignalOp> {
+    let slot = At(signals.span, lanes("signal_offset", index, signals)?);
+    Ok(SignalOp { slot, value: number(value, signals, |value| bits(value, signals))?, adds: *adds })
+}
+
+/// A put to `rank`, with or without a signal, or a get from it.
 #[pyfunction]
 pub fn transfer(
     py: Python,
     team: Option<&Team>,
     is_put: bool,
-    remote: (Bound<PyAny>, usize),
-    local: (Bound<PyAny>, usize),
-    count: Option<usize>,
+    data: Data,
+    flag: Option<Flag>,
     rank: usize,
 ) -> PyResult<()> {
-    let (remote_name, local_name) =
-        if is_put { ("target", "source") } else { ("source", "target") };
-    let own = if is_put { View::new(&local.0) } else { View::new(&local.0)?.writable() }?;
-    let count = count.unwrap_or(own.count());
-    let mut bytes = own.part(local_name, local.1, count)?;
-    let theirs = View::new(&remote.0)?;
-    theirs.check_same_kind(&own)?;
-    if theirs.part(remote_name, remote.1, count)?.addresses().is_empty() {
-        return Ok(());
+    let (target, source) = (View::new(&data.0)?, View::new(&data.2)?);
+    let (remote, local) = if is_put { (&target, &source) } else { (&source, &target) };
+    check_same_memory(remote, local).and_then(|()| remote.check_same_kind(local))?;
+    if !is_put {
+        local.check_writable()?;
     }
-    let at = Located::new(remote_name, theirs, remote.1, count)?;
-    let (context, window, offset) = (at.context(team), &at.allocation.window, at.offset);
-    let (addresses, start) =
-        (bytes.addresses(), window.peer_address(rank).map(|start| start + offset));
-    let is_near = start.is_some();
-    let overlaps = start
-        .is_some_and(|start| start < addresses.end && addresses.start < start + addresses.len());
-    let copy = move || match (is_put, overlaps) {
-        (true, false) => context.put(window, offset, bytes.as_ref(), rank),
-        (false, false) => context.get(bytes.as_mut(), window, offset, rank),
-        (true, true) => context.put(window, offset, &copied(bytes.as_ref())?, rank),
-        (false, true) => {
-            let got =
-                context.start_get(zeroed(bytes.addresses().len())?, window, offset, rank).wait();
-            got.map(|got| bytes.as_mut().copy_from_slice(&got))
-        }
+    let whole = Number::Host(local.span.count() as u64);
+    let data = Transfer {
+        target: At(target.span, lanes("target_offset", &data.1, &target)?),
+        source: At(source.span, lanes("src_offset", &data.3, &source)?),
+        count: data.4.map_or(Ok(whole), |count| lanes("size", &count, local))?,
     };
-    // A rank on another host may keep it waiting.
-    maybe_waiting(py, addresses.len() >= LONG || !is_near, copy)
+    let size = local.span.dtype().size();
+    let short_on =
+        matches!(data.count, Number::Host(count) if count < (LONG / size) as u64).then_some(rank);
+    let Some(flag) = flag else {
+        if remote.span.count() == 0 && data.count == Number::Host(0) {
+            return Ok(());
+        }
+        let call = |on: Target| if is_put { on.put(data, None, rank) } else { on.get(data, rank) };
+        return run(py, team, remote, short_on, call);
+    };
+    let signals = numbers(&flag.0)?;
+    let signal = check_same_memory(remote, &signals).and_then(|()| signal_op(&flag, &signals))?;
+    let remote = if remote.span.count() == 0 { &signals } else { remote };
+    run(py, team, remote, short_on, |on| on.put(data, Some(signal), rank))
 }
 
-/// Releasing the GIL costs more than a short call on this host does.
-fn maybe_waiting<T: Send>(
-    py: Python,
-    may_wait: bool,
-    call: impl FnOnce() -> symcoll::Result<T> + Send,
-) -> PyResult<T> {
-    if may_wait { waiting(py, call) } else { call().map_err(raise) }
-}
-
-/// Sets or adds to a signal. With no `rank`, it only checks its arguments.
 #[pyfunction]
-pub fn signal(
-    team: Option<&Team>,
-    signals: &Bound<PyAny>,
-    index: usize,
-    value: &Bound<PyAny>,
-    adds: bool,
-    rank: Option<usize>,
-) -> PyResult<()> {
-    let at = Located::new("signal", numbers(signals)?, index, 1)?;
-    with_type!(at.view.kind.element.dtype, T in signals => {
-        let ((window, index), value) = (at.typed::<T>(), value.extract()?);
-        let signal = if adds { Signal::Add(value) } else { Signal::Set(value) };
-        let (context, Some(rank)) = (at.context(team), rank) else { return Ok(()) };
-        maybe_waiting(signals.py(), window.peer_address(rank).is_none(), || context.signal_op(window.at(index), signal, rank))
-    }, Err(unsuitable("32- or 64-bit integers", at.view.kind)))
+pub fn signal(py: Python, team: Option<&Team>, flag: Flag, rank: usize) -> PyResult<()> {
+    let signals = numbers(&flag.0)?;
+    let signal = signal_op(&flag, &signals)?;
+    run(py, team, &signals, Some(rank), |on| on.signal(signal, rank))
 }
 
-pub fn comparison(symbol: &str) -> PyResult<Cmp> {
-    symbol
-        .trim()
-        .parse()
-        .map_err(|_| invalid(format!("cmp must be ==, !=, >, >=, < or <=, not {symbol:?}")))
-}
-
+/// If `fetches`, it returns the value that compared true, for which a device must synchronize.
 #[pyfunction]
 pub fn wait_until(
-    py: Python,
-    array: &Bound<PyAny>,
-    index: usize,
+    array: &Object,
+    index: &Object,
     cmp: &str,
-    value: &Bound<PyAny>,
+    value: &Object,
+    fetches: bool,
 ) -> PyResult<Py<PyAny>> {
-    let (view, cmp) = (numbers(array)?, comparison(cmp)?);
-    with_type!(view.kind.element.dtype, T in scalars => {
-        let value = value.extract::<T>()?;
-        if view.site.is_some() {
-            return Symmetric::new(array)?.wait_until(py, index, cmp, value)?.into_py_any(py);
-        }
-        let (window, index) = Located::new("signal", view, index, 1)?.typed::<T>();
-        waiting(py, || window.wait_until(index, cmp, value))?.into_py_any(py)
-    }, Err(unsuitable("integers, f32 or f64", view.kind)))
+    let (py, view, cmp) = (array.py(), numbers(array)?, comparison(cmp)?);
+    let slot = At(view.span, lanes("signal_offset", index, &view)?);
+    let value = number(value, &view, |value| bits(value, &view))?;
+    if !fetches {
+        return run(py, None, &view, None, |on| on.wait_until(slot, cmp, value, None))
+            .map(|()| py.None());
+    }
+    element(py, run(py, None, &view, None, |on| on.fetch_wait_until(slot, cmp, value))?, &view)
 }
 
-/// One of the waits and tests on a whole array, by name. "All" gives `[0]` for true.
+/// One of the waits and tests on a whole array, by name. An `_all` form returns `[0]` for true.
 #[pyfunction]
 pub fn query(
     call: &str,
-    array: &Bound<PyAny>,
+    array: &Object,
     cmp: &str,
-    operand: &Bound<PyAny>,
-    status: Option<Vec<bool>>,
-) -> PyResult<Vec<usize>> {
-    fn typed<T: Scalar + for<'py> FromPyObjectOwned<'py>>(
-        form: (bool, Quantifier),
-        (array, view): (&Bound<PyAny>, View),
-        (cmp, operand): (Cmp, &Bound<PyAny>),
-        status: Option<&[bool]>,
-    ) -> PyResult<Vec<usize>> {
-        let (py, count) = (array.py(), view.count());
-        let extract = |value: &Bound<PyAny>| value.extract::<T>().map_err(Into::into);
-        let values = operand
-            .try_iter()
-            .ok()
-            .map(|each| each.map(|value| extract(&value?)).collect::<PyResult<Vec<_>>>())
-            .transpose()?;
-        let operand = values
-            .as_deref()
-            .map_or_else(|| extract(operand).map(Operand::Scalar), |values| Ok(values.into()))?;
-        if view.site.is_some() {
-            return Symmetric::new(array)?.query(py, form, (cmp, operand), status);
-        }
-        let (window, first) = Located::new("array", view, 0, count)?.typed::<T>();
-        let set = status
-            .into_iter()
-            .fold(window.range(first..first + count), |set, status| set.excluding(status));
-        waiting(py, || match form {
-            (true, Quantifier::All) => set.wait_until_all(cmp, operand).map(|()| vec![0]),
-            (true, Quantifier::Any) => set.wait_until_any(cmp, operand).map(Vec::from_iter),
-            (true, Quantifier::Some) => set.wait_until_some(cmp, operand),
-            (false, Quantifier::All) => {
-                Ok(Vec::from_iter(set.test_all(cmp, operand)?.then_some(0)))
-            }
-            (false, Quantifier::Any) => set.test_any(cmp, operand).map(Vec::from_iter),
-            (false, Quantifier::Some) => set.test_some(cmp, operand),
-        })
-    }
-    let (view, cmp) = (numbers(array)?, comparison(cmp)?);
+    operand: &Object,
+    status: Option<Vec<u8>>,
+) -> PyResult<Vec<u64>> {
+    let (view, cmp, blocks) = (numbers(array)?, comparison(cmp)?, call.starts_with("wait"));
     let quantifier = match call.rsplit('_').next() {
         Some("all") => Quantifier::All,
         Some("any") => Quantifier::Any,
         _ => Quantifier::Some,
     };
-    if view.count() == 0 {
+    let elements = view.span;
+    if elements.count() == 0 {
         return Ok(Vec::from_iter((quantifier == Quantifier::All).then_some(0)));
     }
-    let form = (call.starts_with("wait"), quantifier);
-    with_type!(view.kind.element.dtype, T in scalars => typed::<T>(form, (array, view), (cmp, operand), status.as_deref()), Err(unsuitable("integers, f32 or f64", view.kind)))
+    let (mut value, mut values) = (0, None::<Vec<u8>>);
+    if !operand.is_instance_of::<PyInt>()
+        && let Ok(operands) = operand.try_iter()
+    {
+        let values = values.insert(Vec::new());
+        for each in operands {
+            values.extend(&bits(&each?, &view)?.to_le_bytes()[..elements.dtype().size()]);
+        }
+    } else {
+        value = bits(operand, &view)?;
+    }
+    let query = Query { elements, status: None, cmp, value, values: None, quantifier, blocks };
+    run(array.py(), None, &view, None, |on| {
+        on.fetch_query(query, values.as_deref(), status.as_deref())
+    })
 }
 
 /// An atomic operation, by name. It returns the element's earlier value.
@@ -216,36 +227,33 @@ pub fn query(
 pub fn atomic(
     team: &Team,
     call: &str,
-    array: &Bound<PyAny>,
-    index: usize,
+    array: &Object,
+    index: u64,
     rank: usize,
-    operands: &Bound<PyAny>,
+    operands: &Object,
 ) -> PyResult<Py<PyAny>> {
-    fn named<T: Scalar>(call: &str, operands: &[T]) -> Option<Update<T>> {
-        Some(match (call, operands) {
-            ("load", []) => Update::Load,
-            ("exchange", &[value]) => Update::Exchange(value),
-            ("compare_exchange", &[expected, new]) => Update::CompareExchange { expected, new },
-            ("fetch_add", &[value]) => Update::Add(value),
-            ("fetch_sub", &[value]) => Update::Add(value.negated()),
-            ("fetch_min", &[value]) => Update::Min(value),
-            ("fetch_max", &[value]) => Update::Max(value),
-            _ if !T::DTYPE.is_integer() => return None,
-            ("fetch_and", &[value]) => Update::And(value),
-            ("fetch_or", &[value]) => Update::Or(value),
-            ("fetch_xor", &[value]) => Update::Xor(value),
-            _ => return None,
-        })
-    }
     let (view, py) = (numbers(array)?, array.py());
-    with_type!(view.kind.element.dtype, T in atomics => {
-        let update = named(call, &operands.extract::<Vec<T>>()?);
-        let update = update.ok_or_else(|| unsuitable("integers", view.kind))?;
-        if view.site.is_some() {
-            return Symmetric::new(array)?.update(py, index, update, rank)?.into_py_any(py);
-        }
-        let (window, index) = Located::new("array", view, index, 1)?.typed::<T>();
-        let apply = || team.context.atomic(window.at(index), rank).update(update);
-        maybe_waiting(py, window.peer_address(rank).is_none(), apply)?.into_py_any(py)
-    }, Err(unsuitable("32- or 64-bit numbers", view.kind)))
+    let update = with_type!(view.span.dtype(), T in atomics => {
+        named(call, &operands.extract::<Vec<T>>()?).map(|update| update.map(T::to_word))
+    }, return Err(unsuitable("32- or 64-bit numbers", &view)));
+    let update = update.ok_or_else(|| unsuitable("integers", &view))?;
+    let apply = |on: Target| on.fetch_atomic(At(view.span, Number::Host(index)), update, rank);
+    element(py, run(py, Some(team), &view, Some(rank), apply)?, &view)
+}
+
+fn named<T: Scalar>(call: &str, operands: &[T]) -> Option<Update<T>> {
+    Some(match (call, operands) {
+        ("load", []) => Update::Load,
+        ("exchange", &[value]) => Update::Exchange(value),
+        ("compare_exchange", &[expected, new]) => Update::CompareExchange { expected, new },
+        ("fetch_add", &[value]) => Update::Add(value),
+        ("fetch_sub", &[value]) => Update::Add(value.negated()),
+        ("fetch_min", &[value]) => Update::Min(value),
+        ("fetch_max", &[value]) => Update::Max(value),
+        _ if !T::DTYPE.is_integer() => return None,
+        ("fetch_and", &[value]) => Update::And(value),
+        ("fetch_or", &[value]) => Update::Or(value),
+        ("fetch_xor", &[value]) => Update::Xor(value),
+        _ => return None,
+    })
 }

@@ -1,4 +1,4 @@
-//! Calls that are under way, and the arrays that they are using.
+//! Non-blocking calls, and the arrays that they are using.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
-use symcoll::{Context, Error, Receipt};
+use symcoll::{Context, Error};
 use symcoll_core::lock;
 
 use crate::errors::{in_handler, invalid, raise, waiting};
@@ -17,39 +17,22 @@ use crate::view::View;
 /// A receive's peer and count.
 type Outcome = symcoll::Result<Option<(usize, usize)>>;
 
-/// Any of the library's requests.
-pub trait Pending: Send {
-    fn is_done(&mut self) -> bool;
+/// One of the library's requests, with its type erased. The argument says whether to wait for it.
+/// It returns the outcome once, as soon as there is one.
+type Poll = Box<dyn FnMut(bool) -> Option<Outcome> + Send>;
 
-    fn wait(self: Box<Self>) -> Outcome;
-}
-
-/// A request, and how to read its result.
-pub struct Mapped<R>(pub symcoll::Request<R>, pub Box<dyn FnOnce(R) -> Option<Receipt> + Send>);
-
-impl<R: Send> Pending for Mapped<R> {
-    fn is_done(&mut self) -> bool {
-        self.0.is_done()
-    }
-
-    fn wait(self: Box<Self>) -> Outcome {
-        Ok(self.1(self.0.wait()?).map(|receipt| (receipt.peer, receipt.count)))
-    }
-}
-
-type Abandoned = (Box<dyn Pending>, Vec<View>);
-
-/// Requests that were dropped early. Their arrays stay here, not on a native thread, until they end.
-static ABANDONED: Mutex<Vec<Abandoned>> = Mutex::new(Vec::new());
+/// Requests that Python dropped before they ended. Their arrays wait here, because the native thread
+/// that ends them does not hold the GIL and so cannot release them.
+static ABANDONED: Mutex<Vec<(Poll, Vec<View>)>> = Mutex::new(Vec::new());
 static HAS_ABANDONED: AtomicBool = AtomicBool::new(false);
 
-/// Lets go of the arrays of the dropped requests that have ended.
+/// Releases the arrays of the dropped requests that have ended.
 #[inline]
 pub fn release_abandoned() {
     if HAS_ABANDONED.load(Relaxed) {
         // Freeing an array runs Python code, which may come back here.
         drop(ABANDONED.try_lock().map(|mut all| {
-            let ended = Vec::from_iter(all.extract_if(.., |entry| entry.0.is_done()));
+            let ended = Vec::from_iter(all.extract_if(.., |entry| entry.0(false).is_some()));
             HAS_ABANDONED.store(!all.is_empty(), Relaxed);
             ended
         }));
@@ -66,21 +49,32 @@ pub struct Request {
 }
 
 struct State {
-    pending: Option<Box<dyn Pending>>,
+    pending: Option<Poll>,
     outcome: Outcome,
 }
 
 impl State {
-    fn settle(&mut self, blocks: bool) -> bool {
-        if let Some(pending) = self.pending.take_if(|pending| blocks || pending.is_done()) {
-            self.outcome = pending.wait();
+    /// Returns whether the request has ended.
+    fn poll(&mut self, blocks: bool) -> bool {
+        if let Some(outcome) = self.pending.as_mut().and_then(|poll| poll(blocks)) {
+            *self = Self { pending: None, outcome };
         }
         self.pending.is_none()
     }
 }
 
 impl Request {
-    pub fn new(context: &Context, pending: impl Pending + 'static, views: Vec<View>) -> Self {
+    /// `receipt` converts the result of `request` to a receive's peer and count.
+    pub fn new<R: Send + 'static>(
+        context: &Context,
+        request: symcoll::Request<R>,
+        receipt: impl Fn(R) -> Option<(usize, usize)> + Send + 'static,
+        views: Vec<View>,
+    ) -> Self {
+        let mut request = Some(request);
+        let pending = move |blocks| {
+            Some(request.take_if(|request| blocks || request.is_done())?.wait().map(&receipt))
+        };
         release_abandoned();
         let state = Mutex::new(State { pending: Some(Box::new(pending)), outcome: Ok(None) });
         Self { state, views: Mutex::new(views), context: context.clone(), starter: None }
@@ -92,16 +86,16 @@ impl Request {
         self
     }
 
-    fn is_settled(&self) -> bool {
-        self.state.try_lock().is_ok_and(|mut state| state.settle(false))
+    fn has_ended(&self) -> bool {
+        self.state.try_lock().is_ok_and(|mut state| state.poll(false))
     }
 
     fn outcome(&self) -> Outcome {
-        if in_handler() && !self.is_settled() {
+        if in_handler() && !self.has_ended() {
             return Err(Error::Invalid("a signal handler cannot wait for a request".into()));
         }
         let mut state = self.context.lock_interruptibly("wait", &self.state);
-        state.settle(true);
+        state.poll(true);
         state.outcome.clone()
     }
 }
@@ -109,7 +103,7 @@ impl Request {
 #[pymethods]
 impl Request {
     fn done(&self) -> bool {
-        let is_done = self.is_settled();
+        let is_done = self.has_ended();
         if is_done {
             drop(self.views.lock().map(|mut views| std::mem::take(&mut *views)));
         }
@@ -151,7 +145,7 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if !state.settle(false)
+        if !state.poll(false)
             && let Some(pending) = state.pending.take()
         {
             let views =

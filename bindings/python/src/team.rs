@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
+use symcoll::raw::{Devices, Target};
 use symcoll::{
     Context, Error, ExclusiveCall, Identity, JobId, Launcher, Receipt, Settings, Timeout,
 };
@@ -12,10 +13,10 @@ use symcoll_core::lock;
 
 use crate::allocation::Memory;
 use crate::collective::{Arguments, Call};
-use crate::device::{DeviceMemory, Devices, Site};
+use crate::device::Location;
 use crate::errors::{in_handler, interrupted, invalid, raise, waiting};
 use crate::kind::Kind;
-use crate::request::{Mapped, Request, release_abandoned};
+use crate::request::{Request, release_abandoned};
 use crate::view::View;
 
 #[pyclass(frozen, module = "symcoll._native")]
@@ -23,7 +24,7 @@ pub struct Team {
     pub context: Context,
     /// `None` once closed.
     team: Mutex<Option<symcoll::Team>>,
-    /// The same ranks' devices, from the first call that involves one.
+    /// The same ranks as a device team. The first call with a device array creates it.
     devices: Mutex<Option<Arc<Devices>>>,
 }
 
@@ -74,7 +75,8 @@ impl From<symcoll::Team> for Team {
 }
 
 impl Team {
-    /// The claim is taken and given up under the GIL, so any thread that runs during a call sees it.
+    /// Claims the team for one collective call. The claim is taken and released under the GIL, so any
+    /// other thread that runs during the call sees it.
     #[inline(always)]
     fn begin_call(&self) -> PyResult<ExclusiveCall<'_>> {
         let claim = || match in_handler() {
@@ -94,7 +96,7 @@ impl Team {
         call(lock(&self.team).as_ref().ok_or_else(|| Error::Invalid("the team is closed".into()))?)
     }
 
-    /// Takes this rank's turn if a collective call's arguments could not be converted.
+    /// If a collective's arguments could not be converted, keeps its place in the team's order.
     #[inline(always)]
     fn or_refuse<T>(&self, py: Python, arguments: PyResult<T>) -> PyResult<T> {
         arguments.map_err(|error| self.refused(py, error))
@@ -113,19 +115,24 @@ impl Team {
         lock(&self.devices).clone()
     }
 
-    fn with_devices<R: Send>(
+    /// [`Self::with`] for a call on arrays at `location`.
+    #[inline(always)]
+    fn with_target<R: Send>(
         &self,
         py: Python,
-        site: Site,
-        call: impl FnOnce(&Arc<Devices>) -> symcoll::Result<R> + Send,
+        location: Option<Location>,
+        call: impl FnOnce(Target<symcoll::Team>) -> symcoll::Result<R> + Send,
     ) -> PyResult<R> {
         self.with(py, |host| {
-            let team = self.devices().map_or_else(|| site.join(host), Ok)?;
+            let Some(at) = location else { return call(Target::Host(host)) };
+            let team =
+                self.devices().map_or_else(|| Devices::new(host, at.backend, at.ordinal), Ok)?;
             *lock(&self.devices) = Some(Arc::clone(&team));
-            call(&team)
+            call(at.target(&team).map_err(|error| team.refuse(error))?)
         })
     }
 
+    /// Makes a collective call. It returns a request only if the call is non-blocking and on the host.
     #[inline(always)]
     pub fn issue(
         &self,
@@ -134,27 +141,24 @@ impl Team {
         arguments: PyResult<Arguments>,
     ) -> PyResult<Option<Request>> {
         let (arguments, mut views) = (self.or_refuse(py, arguments)?, [None, None]);
-        let call =
-            self.or_refuse(py, Call::new(&arguments, blocks, self.context.rank(), &mut views))?;
-        if let Some(site) = views[1].as_ref().and_then(|view| view.site) {
-            return self.with_devices(py, site, |team| call.enqueue(team, site)).map(|()| None);
-        }
-        if blocks {
-            let outcome = self.with(py, |team| call.run(team));
+        let call = Call::new(&arguments, blocks, self.context.rank(), &mut views);
+        let call = self.or_refuse(py, call)?;
+        let location = views[0].as_ref().and_then(|view| view.location);
+        if blocks || location.is_some() {
+            let outcome = self.with_target(py, location, |target| call.run(target));
             release_abandoned();
             return outcome.map(|()| None);
         }
-        let started = self
-            .begin_call()
-            .map(|_call| self.while_open(|team| Ok(team.start(move |team| call.run(team)))))?;
-        let pending = Mapped(started.map_err(raise)?, Box::new(|()| None));
-        Ok(Some(
-            Request::new(&self.context, pending, views.into_iter().flatten().collect())
-                .collective(),
-        ))
+        let started = self.begin_call().map(|_call| {
+            self.while_open(|team| Ok(team.start(move |team| call.run(Target::Host(team)))))
+        })?;
+        let (started, views) = (started.map_err(raise)?, views.into_iter().flatten().collect());
+        Ok(Some(Request::new(&self.context, started, |()| None, views).collective()))
     }
 
-    pub fn with<R: Send>(
+    /// Runs a blocking collective call, without the GIL.
+    #[inline(always)]
+    fn with<R: Send>(
         &self,
         py: Python,
         call: impl FnOnce(&symcoll::Team) -> symcoll::Result<R> + Send,
@@ -203,7 +207,8 @@ impl Team {
         )
     }
 
-    /// Stands in for a collective call whose arguments are wrong.
+    /// Takes the place of a collective call whose arguments are invalid, so that peers do not pair their
+    /// call with this rank's next one.
     fn refuse(&self, py: Python) -> PyResult<()> {
         self.with(py, |team| {
             drop(team.start(|team| Err::<(), _>(team.refuse(Error::Invalid(String::new())))));
@@ -216,10 +221,10 @@ impl Team {
     }
 
     fn send(&self, py: Python, array: &Bound<PyAny>, rank: usize, tag: u64) -> PyResult<Request> {
-        let view = View::new(array)?.pinned(array)?;
-        let (context, bytes, element) = (&self.context, view.bytes, view.kind.element);
-        let started = py.detach(|| context.start_send_of::<u8, _>(element, bytes, rank, tag));
-        Ok(Request::new(context, Mapped(started, Box::new(|_| None)), vec![view]))
+        let ((message, view), context) = (View::message(array, false)?, &self.context);
+        let element = view.kind.element;
+        let started = py.detach(|| context.start_send_of::<u8, _>(element, message, rank, tag));
+        Ok(Request::new(context, started, |_| None, vec![view]))
     }
 
     fn recv(
@@ -229,41 +234,32 @@ impl Team {
         rank: Option<usize>,
         tag: u64,
     ) -> PyResult<Request> {
-        let view = View::new(array)?.writable()?.pinned(array)?;
-        let (context, bytes, kind) = (&self.context, view.bytes, view.kind);
-        let started = py.detach(|| context.start_recv_of::<u8, _>(kind.element, bytes, rank, tag));
-        let in_elements = move |(_, got): (_, Receipt)| {
-            Some(Receipt { count: got.count / kind.lanes.max(1), ..got })
-        };
-        Ok(Request::new(context, Mapped(started, Box::new(in_elements)), vec![view]))
+        let ((buffer, view), context) = (View::message(array, true)?, &self.context);
+        let Kind { element, lanes, .. } = view.kind;
+        let started = py.detach(|| context.start_recv_of::<u8, _>(element, buffer, rank, tag));
+        let receipt = move |(_, got): (_, Receipt)| Some((got.peer, got.count / lanes.max(1)));
+        Ok(Request::new(context, started, receipt, vec![view]))
     }
 
-    fn allocate(&self, py: Python, element: (u8, u8), bytes: usize) -> PyResult<Memory> {
-        let element = Kind::of_dlpack(element).element;
-        let window = self.with(py, |team| team.window_of(element, bytes / element.dtype.size()))?;
-        Memory::new(self.context.clone(), window)
-    }
-
-    fn allocate_on(
+    fn allocate(
         &self,
         py: Python,
         device: [i32; 2],
         element: (u8, u8),
         bytes: usize,
-    ) -> PyResult<DeviceMemory> {
-        let (site, element) =
-            (self.or_refuse(py, Site::new(device, 0))?, Kind::of_dlpack(element).element);
-        let owner = self.with_devices(py, site, |team| {
-            site.check_device(team).map_err(|error| team.refuse(error))?;
-            Ok((team.symmetric(element, bytes / element.dtype.size())?, Arc::clone(team)))
-        })?;
-        Ok(DeviceMemory { owner: Arc::new(owner), site, rank: self.context.rank() })
+    ) -> PyResult<Memory> {
+        let location = self.or_refuse(py, Location::new(device, None))?;
+        let element = Kind::of_dlpack(element).element;
+        let count = bytes / element.dtype.size();
+        let allocation =
+            self.with_target(py, location, |target| target.allocate(element, count))?;
+        Ok(Memory::new(allocation, device))
     }
 
-    /// Raises what this rank's streams have run into. With `waits`, it lets their calls end first.
+    /// Raises the device team's failure, if it has one. With `waits`, it first waits for its streams.
     fn check_device(&self, py: Python, waits: bool) -> PyResult<()> {
         let Some(team) = self.devices() else { return Ok(()) };
-        waiting(py, || if waits { team.synchronize_all() } else { team.check() })
+        waiting(py, || if waits { team.synchronize_tracked() } else { team.check() })
     }
 
     fn split(&self, py: Python, colour: Bound<PyAny>, key: Bound<PyAny>) -> PyResult<Self> {
@@ -285,20 +281,20 @@ impl Team {
         self.with(py, symcoll::Team::shrink).map(Self::from)
     }
 
-    /// With `settle`, waits for the peers to have made this rank's calls.
-    fn close(&self, py: Python, settle: bool) -> PyResult<()> {
+    /// With `verifies`, it first waits until the peers have made the same calls as this rank.
+    fn close(&self, py: Python, verifies: bool) -> PyResult<()> {
         let call = self.begin_call();
         // A call in another thread has now failed the team, and so is about to end.
         if let Err(error) = &call
-            && (settle || in_handler() || self.context.check() == Err(Error::Forked))
+            && (verifies || in_handler() || self.context.check() == Err(Error::Forked))
         {
             return Err(error.clone_ref(py));
         }
-        let on_device = if settle { self.check_device(py, true) } else { Ok(()) };
+        let on_device = if verifies { self.check_device(py, true) } else { Ok(()) };
         let devices = lock(&self.devices).take();
         let on_host = waiting(py, || {
             drop(devices);
-            lock(&self.team).take().filter(|_| settle).map_or(Ok(()), symcoll::Team::close)
+            lock(&self.team).take().filter(|_| verifies).map_or(Ok(()), symcoll::Team::close)
         });
         on_device.and(on_host)
     }
@@ -316,7 +312,7 @@ impl Team {
         self.devices().into_iter().for_each(|team| team.abort(reason));
     }
 
-    /// Leaves it to the exit status whether this rank has left the team or died.
+    /// Makes peers judge this rank by its exit status: 0 is a clean shutdown, and any other a death.
     fn expect_exit(this: Bound<Self>) {
         this.get().context.expect_exit();
         // Dropping the team as the interpreter ends would count as leaving it.

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _Pin:
-    """Takes a storage's memory while it lives, and leaves it a view that refuses a resize."""
+    """Owns a storage's memory while it lives. The storage gets a view that cannot be resized."""
 
     __slots__ = ("__weakref__", "_owner", "_storage", "tensors")
 
@@ -27,7 +27,7 @@ class _Pin:
         if storage.data_ptr() != self._owner.data_ptr():
             return
         storage._swap_data_ptr_(self._owner)
-        # torch changes a tensor's shape before it finds that the storage cannot follow.
+        # A refused `resize_` has already changed the tensor's shape, so grow the storage to match.
         for tensor, count in self.tensors:
             if tensor.numel() > count and tensor.untyped_storage() is storage:
                 needed = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
@@ -47,7 +47,7 @@ def pin(array: Any) -> object:
         if not storage.resizable():
             return storage
         if not hasattr(storage, "_swap_data_ptr_"):
-            # torch 2.11 can only forbid resizing for good, as for any tensor that NumPy has seen.
+            # torch 2.11 can only forbid resizing permanently, as it does for `Tensor.numpy`.
             return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
         held = _Pin(torch, storage)
         storage._symcoll_pin = weakref.ref(held)

@@ -28,8 +28,8 @@ _BUILT_IN = {"int": "int64", "float": "float64", "complex": "complex128"}
 Stream: TypeAlias = int | Callable[[], int]
 """A stream's handle, or a function that gives it at each call.
 
-torch_npu needs `lambda: torch.npu.current_stream().npu_stream`: only reading the handle puts its
-earlier operators on the stream.
+torch_npu needs `lambda: torch.npu.current_stream().npu_stream`: it queues operators on the host,
+and reading the handle is what flushes them to the stream.
 """
 
 CPU = (1, 0)
@@ -37,7 +37,7 @@ _DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10, "npu": 12}
 
 
 def layout(shape: int | Sequence[int], dtype: object) -> tuple[tuple[int, ...], str, int]:
-    """Checks a shape and a type of NumPy's, torch's or by name, and adds the size in bytes."""
+    """Returns the checked shape, the name of a NumPy, torch or named dtype, and the bytes."""
     name = getattr(dtype, "__name__", str(dtype)).strip().lower().removeprefix("torch.")
     name = _BUILT_IN.get(name, name)
     if name not in ELEMENTS:
@@ -81,13 +81,6 @@ def device_view(
     return _native.DeviceView(address, size, ELEMENTS[name], place, stream, owner)
 
 
-def on_device(array: object) -> bool:
-    """Whether `array` is on a GPU or an NPU."""
-    if isinstance(array, SymmetricArray):
-        return array._device != CPU
-    return isinstance(array, _native.DeviceView) or getattr(array, "is_cuda", False)
-
-
 class SymmetricArray:
     """An array that every member of a team has a copy of, from `Team.zeros`.
 
@@ -96,11 +89,7 @@ class SymmetricArray:
     """
 
     def __init__(
-        self,
-        memory: _native.Memory | _native.DeviceMemory,
-        shape: tuple[int, ...],
-        dtype: str,
-        device: tuple[int, int],
+        self, memory: _native.Memory, shape: tuple[int, ...], dtype: str, device: tuple[int, int]
     ) -> None:
         self._device = device
         self._memory = memory
@@ -111,8 +100,6 @@ class SymmetricArray:
         """A NumPy array on the same memory."""
         import numpy
 
-        if not isinstance(self._memory, _native.Memory):
-            raise TypeError("NumPy cannot view an array on a device")
         return numpy.frombuffer(memoryview(self._memory), self.dtype).reshape(self.shape)
 
     def torch(self) -> "torch.Tensor":
@@ -124,7 +111,7 @@ class SymmetricArray:
     @property
     def address(self) -> int:
         """Where it starts in its device's memory."""
-        if not isinstance(self._memory, _native.DeviceMemory):
+        if self._device == CPU:
             raise TypeError("only an array on a device is known by its address")
         return self._memory.address
 
@@ -146,9 +133,11 @@ class SymmetricArray:
         copy: bool | None = None,
     ) -> object:
         if copy or dl_device not in (None, self._device):
-            raise BufferError("a symmetric array is lent only as it is, where it is")
+            raise BufferError(
+                "a symmetric array can be exported only with no copy, on its own device"
+            )
         versioned = max_version is not None and max_version >= (1, 0)
-        return self._memory.lend(ELEMENTS[self.dtype], self.shape, versioned)
+        return self._memory.export(ELEMENTS[self.dtype], self.shape, versioned)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class TeamError(RuntimeError):
-    """The team has failed, or could not be formed. `ranks` are those that the message blames."""
+    """The team has failed, or could not be formed. `ranks` are those that the message names."""
 
     def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
         super().__init__(message)
@@ -12,7 +12,7 @@ class TeamError(RuntimeError):
 
 
 class RankDiedError(TeamError):
-    """A rank was killed, cut off, or exited unclosed. The survivors can call `Team.shrink`."""
+    """A rank was killed, is unreachable, or exited without closing. See `Team.shrink`."""
 
 
 class RankLeftError(TeamError):
@@ -28,4 +28,4 @@ class MismatchError(TeamError):
 
 
 class AbortedError(TeamError):
-    """A rank gave the team up, was interrupted, or ended with an exception."""
+    """A rank aborted the team, was interrupted, or ended with an exception."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from symcoll import _native
-from symcoll.array import on_device
 from symcoll.collectives import Array
 
 Cmp: TypeAlias = Literal["==", "!=", ">", ">=", "<", "<="]
@@ -94,26 +93,17 @@ class OneSided:
 
     def put(self, target: Array, source: Array, rank: int) -> None:
         """Copies `source` to the start of the `target` of `rank`."""
-        if on_device(target):
-            _native.device_put(((target, 0), (source, 0), None), None, rank)
-        else:
-            _native.transfer(self._native, True, (target, 0), (source, 0), None, rank)
+        _native.transfer(self._native, True, (target, 0, source, 0, None), None, rank)
 
     def get(self, target: Array, source: Array, rank: int) -> None:
         """Fills `target` from the start of the `source` of `rank`."""
-        if on_device(source):
-            _native.device_get(((target, 0), (source, 0), None), rank)
-        else:
-            _native.transfer(self._native, False, (source, 0), (target, 0), None, rank)
+        _native.transfer(self._native, False, (target, 0, source, 0, None), None, rank)
 
     def signal(
         self, signals: Array, index: int, value: int, rank: int, *, add: bool = False
     ) -> None:
         """Sets, or adds to, a 32- or 64-bit signal on `rank`, after this thread's puts to it."""
-        if on_device(signals):
-            _native.device_put(None, ((signals, index), value, add), rank)
-        else:
-            _native.signal(self._native, signals, index, value, add, rank)
+        _native.signal(self._native, (signals, index, value, add), rank)
 
     def put_signal(
         self,
@@ -127,13 +117,8 @@ class OneSided:
         add: bool = False,
     ) -> None:
         """`put` and then `signal`. Whoever sees the signal sees the data."""
-        if on_device(target):
-            data, signal = ((target, 0), (source, 0), None), ((signals, index), value, add)
-            _native.device_put(data, signal, rank)
-            return
-        _native.signal(self._native, signals, index, value, add, None)
-        self.put(target, source, rank)
-        self.signal(signals, index, value, rank, add=add)
+        data, flag = (target, 0, source, 0, None), (signals, index, value, add)
+        _native.transfer(self._native, True, data, flag, rank)
 
     def atomic(self, array: Array, index: int, rank: int) -> AtomicRef:
         """An element of the `array` of `rank`, for atomic operations."""
@@ -149,7 +134,7 @@ class OneSided:
 
     def wait_until(self, array: Array, index: int, cmp: Cmp, value: float) -> Any:
         """Waits until an element of this rank's `array` compares true, and returns it."""
-        return _native.wait_until(array, index, cmp, value)
+        return _native.wait_until(array, index, cmp, value, True)
 
     def wait_until_all(self, array: Array, cmp: Cmp, value: Operand, status: Status = None) -> None:
         """Waits until each element has compared true."""

@@ -1,4 +1,4 @@
-"""Calls that are under way."""
+"""Non-blocking calls."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class Receipt(NamedTuple):
 
 
 class Request:
-    """A call that goes on while the caller computes. Leave its arrays alone until it is done.
+    """A non-blocking call, like `MPI_Request`. Do not touch its arrays until it is done.
 
     It keeps them alive, even if it is dropped. A call on a GPU is done once it is on its stream.
     """

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from symcoll import _native
-from symcoll.array import CPU, ELEMENTS, SymmetricArray, dlpack_device, layout
+from symcoll.array import ELEMENTS, SymmetricArray, dlpack_device, layout
 from symcoll.collectives import BLOCKING, Array, Collectives, Method
 from symcoll.one_sided import OneSided
 from symcoll.request import Receipt, Request
@@ -56,7 +56,7 @@ class Team(Collectives[None], OneSided):
     Attributes:
         rank: This rank's number, from 0.
         size: The number of ranks.
-        name: What messages call the team.
+        name: The team's name in error messages and logs.
         world_ranks: Each member's rank in the world.
         hosts: Each member's host, numbered from 0.
         start: The same calls, in the form that returns a `Request`.
@@ -86,11 +86,7 @@ class Team(Collectives[None], OneSided):
         except Exception:
             self._native.refuse()
             raise
-        memory = (
-            self._native.allocate(ELEMENTS[name], size)
-            if place == CPU
-            else self._native.allocate_on(place, ELEMENTS[name], size)
-        )
+        memory = self._native.allocate(place, ELEMENTS[name], size)
         return SymmetricArray(memory, lengths, name, place)
 
     def send(self, data: Array, rank: int, *, tag: int = 0) -> None:
@@ -102,7 +98,7 @@ class Team(Collectives[None], OneSided):
         return cast(Receipt, self.start.recv(out, rank, tag=tag).wait())
 
     def synchronize(self) -> None:
-        """Waits for this team's calls on its device. If this returns, their results are sound."""
+        """Waits for this team's calls on its device. Their results are valid if this returns."""
         self._native.check_device(True)
 
     @collective
@@ -144,7 +140,7 @@ def init(
     rendezvous: str | None = None,
     timeout: float | None = None,
 ) -> Team:
-    """Meets the other ranks, and returns the team of them all.
+    """Connects to the other ranks, and returns the team of them all.
 
     It recognises `symcoll run`, torchrun, mpirun and srun; with no launcher there is one rank. A
     program that starts its own ranks passes each the same `job`, from `new_job_id`. Across hosts it

@@ -55,6 +55,14 @@ def test_collectives():
     world.synchronize()
     assert npu.read(address, 4, np.float16) == [0.5, 1.5, 2.5, 3.5]
     assert npu.read(gathered.address, 8, np.float16) == [0.5, 1.5, 2.5, 3.5] * 2
+    own, shifted = (
+        symcoll.device_view(gathered.address + start, 4, "float16", npu.device, npu.stream)
+        for start in (8 * world.rank, 2)
+    )
+    world.reduce_scatter(gathered.on(npu.stream), own)
+    assert npu.read(gathered.address + 8 * world.rank, 4, np.float16) == [1, 3, 5, 7]
+    with pytest.raises(ValueError, match="overlap, but not as in place"):
+        world.allgather(shifted, gathered.on(npu.stream))
     with pytest.raises(ValueError, match="needs its stream"):
         world.allreduce(gathered)
     with pytest.raises(ValueError, match="by address"):
@@ -70,7 +78,10 @@ def test_ops():
     flags = world.zeros(2, "int32", npu.device).on(npu.stream)
     address, data = npu.tensor(np.arange(6, dtype=np.float32) + 10 * world.rank)
     _, two = npu.tensor(np.array([2]))
-    ops.put_mem(inbox, 0, data, 5, 1, peer)
+    other_stream = npu.create("aclrtCreateStream")
+    ops.put_mem(
+        inbox, 0, symcoll.device_view(address, 6, "float32", npu.device, other_stream), 5, 1, peer
+    )
     ops.put_mem_signal(inbox, two, data, 1, 3, flags, 1, two, 1, peer)
     ops.signal_wait_until(inbox, flags, 1, two)
     ops.signal_op(flags, 0, 1, 0, peer)

@@ -118,6 +118,37 @@ def test_kinds_of_array():
 
 
 @on_ranks(2)
+def test_overlapping_arrays():
+    world = symcoll.init()
+    rank = world.rank
+    for count in (3, 40_000):
+        inputs = [np.arange(2 * count + 1.0) + 0.5 * peer for peer in range(2)]
+        whole, own = slice(2 * count), slice(rank * count, (rank + 1) * count)
+        halves = {"send": [count] * 2, "receive": [count] * 2}
+        for name, source, keywords, expected in [
+            ("allreduce", whole, {}, sum(inputs)[whole]),
+            ("broadcast", whole, {"root": 1}, inputs[1][whole]),
+            ("alltoallv", whole, halves, np.concatenate([each[own] for each in inputs])),
+            ("reduce_scatter", whole, {"counts": [count] * 2}, sum(inputs)[own]),
+        ]:
+            # In place on both ranks, on one, and on neither.
+            for shift in (0, rank, 1):
+                data = inputs[rank].copy()
+                out = data[shift:][own if name == "reduce_scatter" else whole]
+                getattr(world, name)(data[source], out, **keywords)
+                np.testing.assert_array_equal(out, expected, name)
+    with pytest.raises(ValueError, match="must hold"):
+        world.allreduce(data[:2], data[:4])
+
+    shared = world.zeros(6, "complex64").numpy()
+    shared[:] = range(6)
+    ops.put_mem(shared, 1, shared, 0, 4, rank)
+    assert shared.tolist() == [0, 0, 1, 2, 3, 5]
+    world.get(shared[:4], shared[2:], rank)
+    assert shared.tolist() == [1, 2, 3, 5, 3, 5]
+
+
+@on_ranks(2)
 def test_views_keep_their_memory():
     world = symcoll.init()
     shared = world.zeros((2, 3), np.int32)

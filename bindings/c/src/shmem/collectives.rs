@@ -2,20 +2,19 @@
 
 use std::ffi::{c_int, c_void};
 
+use symcoll::raw::{Span, Target};
 use symcoll::{Collective, DType, ElementType, Result, Team};
 use symcoll_core::{copied, zeroed};
 
-use super::teams::shmem_team_t;
-use super::{Pe, block, ending, run, symcoll_routine};
-use crate::collectives::Arguments;
+use super::errors::{report, run, run_cleanup, symcoll_routine};
+use super::pe::{Pe, shmem_team_t};
+use crate::collectives::{self, Buffers};
 use crate::enums::{self, symcoll_op_t};
-use crate::memory::{slice, slice_mut};
-use crate::team::Side;
 
-/// The most that a fold gathers at a time, in bytes.
-const TILE: usize = 1 << 20;
+/// The most bytes that [`symcoll_shmem_fold`] gathers at a time.
+const CHUNK: usize = 1 << 20;
 
-/// Whose inputs a PE's result covers.
+/// Whether a reduction is an allreduce, an inclusive scan or an exclusive scan.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(C)]
 #[expect(dead_code, reason = "only the header names the variants")]
@@ -27,8 +26,8 @@ pub enum symcoll_shmem_extent {
 
 use symcoll_shmem_extent::*;
 
-/// Runs a collective, and returns 0 if it succeeds. Few programs look, so after one that fails, any
-/// later call ends the job.
+/// Runs a collective, and returns 0 if it succeeds. Few programs check the result, so a failure also
+/// aborts the world, and the next call ends the job.
 #[inline(always)]
 unsafe fn attempt(
     routine: symcoll_routine,
@@ -37,16 +36,16 @@ unsafe fn attempt(
 ) -> c_int {
     run(routine, |pe| {
         pe.world.team.check()?;
-        // SAFETY: the caller vouches for the team.
-        let outcome = unsafe { pe.crew(team) }.and_then(|crew| {
-            let _call = crew.team.begin_exclusive_call()?;
-            call(&crew.team)
+        // SAFETY: the C contract.
+        let outcome = unsafe { pe.team(team) }.and_then(|entry| {
+            let _call = entry.team.begin_exclusive_call()?;
+            call(&entry.team)
         });
-        Ok(outcome.inspect_err(|error| ending::report(routine, error)).is_err().into())
+        Ok(outcome.inspect_err(|error| report(routine, error)).is_err().into())
     })
 }
 
-/// What the header knows of a C type.
+/// A C element type, as the header describes it.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct symcoll_shmem_type {
@@ -55,50 +54,57 @@ pub struct symcoll_shmem_type {
     pub code: c_int,
 }
 
-/// These are as `shmem_types.h` has them.
+/// These must match `shmem_types.h`.
 const COMPLEX: c_int = 0x100;
 const LONG_DOUBLE: c_int = 0x200;
 
 impl symcoll_shmem_type {
-    /// The arguments for `count` elements of this type.
+    /// The library's type for it, and how many of those make one element.
     #[inline(always)]
-    fn arguments(self, output: *mut c_void, input: *const c_void, count: usize) -> Arguments {
+    fn lanes(self) -> Result<(ElementType, usize)> {
         let element = match self.code {
-            LONG_DOUBLE => Ok(ElementType::named(b"long double", DType::U8)),
-            code if code & COMPLEX != 0 => enums::dtype(code & !COMPLEX).map(ElementType::complex),
-            code => enums::dtype(code).map(Into::into),
+            LONG_DOUBLE => ElementType::named(b"long double", DType::U8),
+            code if code & COMPLEX != 0 => ElementType::complex(enums::dtype(code & !COMPLEX)?),
+            code => enums::dtype(code)?.into(),
         };
-        let shift = element.as_ref().map_or(0, |element| element.dtype.size().trailing_zeros());
-        Arguments { input, output, count: count.saturating_mul(self.size >> shift), element }
+        Ok((element, self.size >> element.dtype.size().trailing_zeros()))
     }
 
     #[inline(always)]
-    unsafe fn run(
-        self,
-        team: &Team,
-        collective: Collective,
-        output: *mut c_void,
-        input: *const c_void,
-        count: usize,
-    ) -> Result<()> {
-        // SAFETY: the caller vouches for the buffers.
-        unsafe { self.arguments(output, input, count).run(Side::Host(team), |_| Ok(collective)) }
+    unsafe fn run(self, team: &Team, collective: Collective, buffers: Buffers) -> Result<()> {
+        let ((input, output, count), (element, lanes)) = (buffers, self.lanes()?);
+        let buffers = (input, output, count.saturating_mul(lanes));
+        // SAFETY: the C contract.
+        unsafe { collectives::run(Target::Host(team), buffers, Ok((collective, element))) }
     }
+}
+
+/// Block `index` of `bytes` each, in an array whose blocks start `stride` blocks apart.
+unsafe fn block(
+    name: &str,
+    first: *const c_void,
+    stride: isize,
+    index: usize,
+    bytes: usize,
+) -> Result<Span> {
+    let start = first.wrapping_byte_offset(stride.wrapping_mul(index.wrapping_mul(bytes) as isize));
+    // SAFETY: the C contract.
+    unsafe { Span::new(name, start, bytes, DType::U8) }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_barrier_all() {
-    ending::tidy(c"shmem_barrier_all", Pe::barrier)
+    run_cleanup(c"shmem_barrier_all", Pe::barrier)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_sync_all() {
-    ending::tidy(c"shmem_sync_all", Pe::barrier)
+    run_cleanup(c"shmem_sync_all", Pe::barrier)
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_team_sync(team: shmem_team_t) -> c_int {
-    // SAFETY: the caller vouches for the team.
+    // SAFETY: the C contract.
     unsafe { attempt(c"shmem_team_sync".into(), team, Team::barrier) }
 }
 
@@ -112,21 +118,16 @@ pub unsafe extern "C" fn symcoll_shmem_broadcast(
     root: c_int,
     routine: symcoll_routine,
 ) -> c_int {
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     unsafe {
         attempt(routine, team, |team| {
-            element.run(
-                team,
-                Collective::Broadcast { root: enums::rank(root)? },
-                dest,
-                source,
-                count,
-            )
+            let broadcast = Collective::Broadcast { root: enums::rank(root)? };
+            element.run(team, broadcast, (source, dest, count))
         })
     }
 }
 
-/// Unless it `is_fixed`, each PE has a count of its own.
+/// `fcollect` if `is_fixed`. Otherwise `collect`, in which each PE has its own count.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symcoll_shmem_collect(
     team: shmem_team_t,
@@ -137,16 +138,16 @@ pub unsafe extern "C" fn symcoll_shmem_collect(
     is_fixed: c_int,
     routine: symcoll_routine,
 ) -> c_int {
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     unsafe {
         attempt(routine, team, |team| {
             if is_fixed != 0 {
-                return element.run(team, Collective::Allgather, dest, source, count);
+                return element.run(team, Collective::Allgather, (source, dest, count));
             }
             let (own, mut counts) =
-                (element.arguments(dest, source, count).count, vec![0usize; team.size()]);
+                (count.saturating_mul(element.lanes()?.1), vec![0usize; team.size()]);
             team.allgather::<u64>(&[own as u64], bytemuck::cast_slice_mut(&mut counts))?;
-            element.run(team, Collective::Allgatherv(&counts), dest, source, 0)
+            element.run(team, Collective::Allgatherv(&counts), (source, dest, 0))
         })
     }
 }
@@ -162,24 +163,23 @@ pub unsafe extern "C" fn symcoll_shmem_alltoall(
     element: symcoll_shmem_type,
     routine: symcoll_routine,
 ) -> c_int {
-    // SAFETY: the caller vouches for every element.
+    // SAFETY: the C contract.
     unsafe {
         attempt(routine, team, |team| {
             if (dst, sst) == (1, 1) {
-                return element.run(team, Collective::Alltoall, dest, source, count);
+                return element.run(team, Collective::Alltoall, (source, dest, count));
             }
             let size = element.size;
-            let [dst, sst] = [dst, sst].map(|stride| stride.wrapping_mul(size as isize));
             let mut packed = zeroed::<u8>(count.saturating_mul(team.size() * size))?;
             for (index, place) in packed.chunks_mut(size).enumerate() {
-                place.copy_from_slice(slice("source", block(source, sst, index).cast(), size)?);
+                place.copy_from_slice(block("source", source, sst, index, size)?.as_slice()?);
             }
-            let both = packed.as_mut_ptr().cast();
-            element.run(team, Collective::Alltoall, both, both, count)?;
-            packed.chunks(size).enumerate().try_for_each(|(index, element)| {
-                slice_mut("dest", block(dest, dst, index).cast(), size)
-                    .map(|place| place.copy_from_slice(element))
-            })
+            let both: *mut c_void = packed.as_mut_ptr().cast();
+            element.run(team, Collective::Alltoall, (both, both, count))?;
+            for (index, element) in packed.chunks(size).enumerate() {
+                block("dest", dest, dst, index, size)?.as_mut_slice()?.copy_from_slice(element);
+            }
+            Ok(())
         })
     }
 }
@@ -195,28 +195,23 @@ pub unsafe extern "C" fn symcoll_shmem_reduce(
     extent: symcoll_shmem_extent,
     routine: symcoll_routine,
 ) -> c_int {
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     unsafe {
         attempt(routine, team, |team| {
-            let collective = if extent == SYMCOLL_SHMEM_EVERY {
-                Collective::Allreduce
-            } else {
-                Collective::Scan
+            let collective = match (extent, enums::op(op)?) {
+                (SYMCOLL_SHMEM_EVERY, op) => Collective::Allreduce(op),
+                (_, op) => Collective::Scan(op),
             };
-            element
-                .arguments(dest, source, count)
-                .run(Side::Host(team), |_| enums::op(op).map(collective))?;
-            match extent {
-                SYMCOLL_SHMEM_EXCLUSIVE => {
-                    shift_up(team, slice_mut("dest", dest.cast(), count * element.size)?)
-                }
-                _ => Ok(()),
+            element.run(team, collective, (source, dest, count))?;
+            if extent == SYMCOLL_SHMEM_EXCLUSIVE {
+                shift_up(team, block("dest", dest, 0, 0, count * element.size)?.as_mut_slice()?)?;
             }
+            Ok(())
         })
     }
 }
 
-/// Gives each rank the bytes of the one before it, and the first zeros.
+/// Turns an inclusive scan into an exclusive one: each rank gets the previous rank's result, and rank 0 zeros.
 fn shift_up(team: &Team, bytes: &mut [u8]) -> Result<()> {
     let (rank, size, length) = (team.rank(), team.size(), bytes.len());
     let only = |peer| Vec::from_iter((0..size).map(|other| if other == peer { length } else { 0 }));
@@ -232,7 +227,8 @@ fn shift_up(team: &Team, bytes: &mut [u8]) -> Result<()> {
 pub type symcoll_shmem_combine =
     unsafe extern "C" fn(totals: *mut c_void, inputs: *const c_void, count: usize);
 
-/// A reduction, in rank order, with arithmetic that only the C compiler has.
+/// A reduction whose arithmetic only the C compiler has: on `long double`, or a complex product. Each PE
+/// gathers all inputs, a chunk at a time, and combines them in rank order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symcoll_shmem_fold(
     team: shmem_team_t,
@@ -245,7 +241,7 @@ pub unsafe extern "C" fn symcoll_shmem_fold(
     extent: symcoll_shmem_extent,
     routine: symcoll_routine,
 ) -> c_int {
-    // SAFETY: the caller vouches for the pointers. Words of 128 bits are aligned for any element.
+    // SAFETY: the C contract. Words of 128 bits are aligned for any element.
     unsafe {
         attempt(routine, team, |team| {
             let inputs = match extent {
@@ -254,31 +250,31 @@ pub unsafe extern "C" fn symcoll_shmem_fold(
                 SYMCOLL_SHMEM_EXCLUSIVE => team.rank(),
             };
             let size = element.size;
-            let step = TILE / team.size() / size;
-            // Only the name of the type that is gathered shows the peers which reduction this is.
+            let step = CHUNK / team.size() / size;
+            // The allgather's type name encodes the reduction, so PEs that differ in it get a mismatch.
             let name = [element.code.into(), op, extent as i64];
             let reduction = ElementType::named(bytemuck::cast_slice(&name), DType::U8);
             let mut gathered =
                 vec![0u128; (count.min(step) * size * team.size()).div_ceil(size_of::<u128>())];
-            // The last tile is short or empty, so PEs with different counts disagree in it.
+            // The last chunk is short or empty, so PEs with different counts get a mismatch there.
             for start in (0..=count).step_by(step) {
-                let (all, length) = (gathered.as_mut_ptr().cast(), step.min(count - start));
-                let bytes = length * size;
-                let tile = Arguments {
-                    input: block(source, size as isize, start),
-                    output: all,
-                    count: bytes,
-                    element: Ok(reduction),
-                };
-                tile.run(Side::Host(team), |_| Ok(Collective::Allgather))?;
-                (1..inputs).for_each(|rank| combine(all, block(all, bytes as isize, rank), length));
-                let result =
-                    slice_mut::<u8>("dest", block(dest, size as isize, start).cast(), bytes)?;
+                let (all, length) =
+                    (gathered.as_mut_ptr().cast::<c_void>(), step.min(count - start));
+                let (offset, bytes) = (start * size, length * size);
+                let buffers = (source.wrapping_byte_add(offset), all, bytes);
+                collectives::run(
+                    Target::Host(team),
+                    buffers,
+                    Ok((Collective::Allgather, reduction)),
+                )?;
+                (1..inputs).for_each(|rank| combine(all, all.byte_add(rank * bytes), length));
                 if inputs == 0 {
-                    result.fill(0)
-                } else {
-                    result.copy_from_slice(slice("totals", all.cast(), bytes)?)
+                    gathered.fill(0);
                 }
+                let result = Span::new("dest", dest.wrapping_byte_add(offset), bytes, DType::U8)?;
+                result
+                    .as_mut_slice::<u8>()?
+                    .copy_from_slice(&bytemuck::cast_slice(&gathered)[..bytes]);
             }
             Ok(())
         })

@@ -1,16 +1,14 @@
-//! Makes the executable's global and static variables symmetric, by laying windows over them.
+//! Makes the executable's global and static variables symmetric, by mapping windows at their addresses.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use nix::libc::{self, PF_W, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
-use symcoll::{Op, Overlay, Result, Team};
+use symcoll::raw::{Allocation, Region};
+use symcoll::{DType, Op, Overlay, Result, Team};
 
-use super::OWNER;
-use crate::registry::Allocation;
-
-/// Handlers run in a forked child in the order in which they were installed. One of the program's
-/// that came before ours would write to its parent's variables.
+/// Installs our fork handler before `main`. Handlers run in the order of installation, and one that
+/// ran before ours would write to variables that the child still shares with its parent.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {
@@ -22,8 +20,8 @@ static BEFORE_MAIN: extern "C" fn() = {
 
 /// Dropping it makes the variables private again.
 pub struct Globals {
-    _overlays: Vec<Overlay>,
-    /// Those that nobody can write, and so are the same on every PE.
+    _overlays: Vec<(Overlay, Allocation)>,
+    /// The read-only segments. They are the same on every PE, so a get can read the local copy.
     constants: Vec<Range<usize>>,
 }
 
@@ -34,15 +32,16 @@ impl Globals {
             let mut value = [own as u64];
             world.allreduce_in_place(&mut value, Op::Max).map(|()| value[0] as usize)
         };
-        // PEs may be different programs. Their variables are then of no use to each other.
+        // PEs may be different programs. Their segments then differ, so all allocate the largest.
         let mut overlays = Vec::new();
         for index in 0..greatest(variables.len())? {
             let own = variables.get(index).cloned().unwrap_or_default();
-            let allocation = Allocation::new(world, OWNER, greatest(own.len())?, 1)?;
+            let region = Region::new(world, DType::U8.into(), greatest(own.len())?, 1)?;
             if !own.is_empty() {
                 // SAFETY: the pages are the program's, and it is not to write them during this call.
-                overlays.push(unsafe { allocation.window.overlay(own.clone()) }?);
-                Allocation { start: own.start, bytes: own.len(), ..allocation }.register();
+                let overlay = unsafe { region.window.overlay(own.clone()) }?;
+                let region = Region { start: own.start, bytes: own.len(), ..region };
+                overlays.push((overlay, region.register()));
             }
         }
         world.barrier().map(|()| Self { _overlays: overlays, constants })
@@ -55,7 +54,7 @@ impl Globals {
             .any(|range| range.contains(&address.addr()) && bytes <= range.end - address.addr())
     }
 
-    /// Stands in for a get, if `source` is constant.
+    /// Serves a get from the local copy, if `source` is read-only data.
     ///
     /// # Safety
     ///
@@ -67,7 +66,7 @@ impl Globals {
         source: *const c_void,
         bytes: usize,
     ) -> Option<()> {
-        // SAFETY: the source is mapped, and the caller vouches for the target.
+        // SAFETY: the source is mapped, and the caller guarantees the target.
         (self.is_constant(source, bytes) && !target.is_null())
             .then(|| unsafe { target.copy_from(source, bytes) })
     }

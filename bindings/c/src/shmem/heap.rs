@@ -3,21 +3,19 @@
 use std::ffi::{CStr, c_int, c_long, c_void};
 use std::ptr::null_mut;
 
-use symcoll::{Error, Result};
+use symcoll::raw::{Place, Region, Span};
+use symcoll::{DType, Error, Result};
 
-use super::ending::tidy;
-use super::teams::{WORLD, shmem_team_t};
-use super::{OWNER, Pe, run};
-use crate::enums;
-use crate::registry::{self, Allocation, Place};
+use super::errors::{run, run_cleanup};
+use super::pe::{Pe, WORLD, shmem_team_t};
 
 impl Pe {
-    /// Null if there is no room. The caller ends with a barrier.
+    /// Returns null if memory is short. The standard also requires a barrier, which the caller makes.
     fn allocate(&self, bytes: usize, alignment: usize) -> Result<*mut c_void> {
         let _call = self.world.team.begin_exclusive_call()?;
-        match Allocation::new(&self.world.team, OWNER, bytes, alignment) {
+        match Region::new(&self.world.team, DType::U8.into(), bytes, alignment) {
             Err(Error::Exhausted(_)) => Ok(null_mut()),
-            outcome => outcome.map(Allocation::register),
+            region => Ok(self.heap.insert(region?.register())),
         }
     }
 }
@@ -57,9 +55,7 @@ pub extern "C" fn shmem_align(alignment: usize, size: usize) -> *mut c_void {
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_free(ptr: *mut c_void) {
     if !ptr.is_null() {
-        tidy(c"shmem_free", |pe| {
-            pe.barrier().and_then(|()| registry::free(OWNER, Some(ptr.addr())))
-        })
+        run_cleanup(c"shmem_free", |pe| pe.barrier().and_then(|()| pe.heap.remove(ptr)).map(drop))
     }
 }
 
@@ -71,16 +67,14 @@ pub unsafe extern "C" fn shmem_realloc(ptr: *mut c_void, size: usize) -> *mut c_
     }
     run(c"shmem_realloc", |pe| {
         pe.barrier()?;
-        // SAFETY: the old block is freed only after it has been copied, and the new one is apart from it.
-        unsafe {
-            let Allocation { start, bytes, .. } = *Place::of("block", ptr, 0)?.allocation;
-            let block = pe.allocate(size, 1)?;
-            if !block.is_null() {
-                block.copy_from_nonoverlapping(ptr.with_addr(start), bytes.min(size));
-                registry::free(OWNER, Some(ptr.addr()))?;
-            }
-            pe.barrier().map(|()| block)
+        let (old, block) = (pe.heap.remove(ptr)?, pe.allocate(size, 1)?);
+        if block.is_null() {
+            pe.heap.insert(old);
+        } else {
+            // SAFETY: both blocks are live, and they are different allocations.
+            unsafe { block.copy_from_nonoverlapping(ptr, old.extent().1.min(size)) };
         }
+        pe.barrier().map(|()| block)
     })
 }
 
@@ -91,11 +85,13 @@ pub unsafe extern "C" fn shmem_team_ptr(
     pe: c_int,
 ) -> *mut c_void {
     run(c"shmem_team_ptr", |own| {
-        // SAFETY: the caller vouches for the team and the allocation.
+        // SAFETY: the C contract.
         let found = || unsafe {
-            let rank = own.crew(team)?.world_rank(enums::rank(pe)?)?;
-            match Place::of("address", dest, 1) {
-                Ok(place) if rank != own.world.team.rank() => place.address_on(rank),
+            let rank = own.world_rank(team.cast(), pe)?;
+            match Place::of("address", Span::new("address", dest, 1, DType::U8)?) {
+                Ok(place) if rank != own.world.team.rank() => {
+                    place.peer_address(rank).map(std::ptr::with_exposed_provenance_mut)
+                }
                 Err(error) if !own.globals.is_constant(dest, 1) => Err(error),
                 _ => Ok(dest.cast_mut()),
             }
@@ -106,13 +102,13 @@ pub unsafe extern "C" fn shmem_team_ptr(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_ptr(dest: *const c_void, pe: c_int) -> *mut c_void {
-    // SAFETY: the caller vouches for the allocation.
+    // SAFETY: the C contract.
     unsafe { shmem_team_ptr(std::ptr::without_provenance_mut(WORLD), dest, pe) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_addr_accessible(addr: *const c_void, pe: c_int) -> c_int {
-    // SAFETY: as above.
+    // SAFETY: the C contract.
     let is_symmetric = !unsafe { shmem_ptr(addr, super::setup::shmem_my_pe()) }.is_null();
     c_int::from(is_symmetric) & super::setup::shmem_pe_accessible(pe)
 }

@@ -2,13 +2,14 @@
 
 use std::ffi::{CStr, c_int, c_long};
 
-use symcoll::{Error, Result, Tickets};
+use symcoll::raw::{Place, Span};
+use symcoll::{DType, Error, Result, Tickets};
 use symcoll_core::lock;
 
-use super::run;
-use crate::registry::Place;
+use super::errors::run;
 
-/// Runs `call`, which says whether this PE then holds the lock. It must now, if `is_held`.
+/// Runs `call`, which returns whether this PE holds the lock afterwards. If `is_held`, the PE must
+/// hold it before.
 unsafe fn on_lock(
     routine: &'static CStr,
     word: *mut c_long,
@@ -16,8 +17,8 @@ unsafe fn on_lock(
     call: impl FnOnce(&Tickets) -> Result<bool>,
 ) -> bool {
     run(routine, |pe| {
-        // SAFETY: the caller vouches for the lock.
-        let place = unsafe { Place::of("lock", word.cast(), size_of::<c_long>()) }?;
+        // SAFETY: the C contract.
+        let place = unsafe { Place::of("lock", Span::new("lock", word, 1, DType::I64)?) }?;
         if is_held && !lock(&pe.locks).remove(&word.addr()) {
             return Err(Error::Invalid("this PE does not hold the lock".into()));
         }
@@ -29,19 +30,19 @@ unsafe fn on_lock(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_set_lock(lock: *mut c_long) {
-    // SAFETY: the caller vouches for the lock.
+    // SAFETY: the C contract.
     unsafe { on_lock(c"shmem_set_lock", lock, false, |tickets| tickets.acquire().map(|()| true)) };
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_test_lock(lock: *mut c_long) -> c_int {
-    // SAFETY: the caller vouches for the lock.
+    // SAFETY: the C contract.
     (!unsafe { on_lock(c"shmem_test_lock", lock, false, |tickets| tickets.try_acquire()) }).into()
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_clear_lock(lock: *mut c_long) {
-    // SAFETY: the caller vouches for the lock.
+    // SAFETY: the C contract.
     unsafe {
         on_lock(c"shmem_clear_lock", lock, true, |tickets| tickets.release().map(|()| false))
     };

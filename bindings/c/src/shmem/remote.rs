@@ -2,17 +2,14 @@
 
 use std::ffi::{c_int, c_void};
 
-use symcoll::{DType, Error, Result, Signal};
-use symcoll_core::with_type;
+use symcoll::raw::{Number, Place, Query, Span};
+use symcoll::{DType, Result};
 
-use super::ending::tidy;
-use super::teams::shmem_ctx_t;
-use super::{block, run, symcoll_routine};
+use super::errors::{run, run_cleanup, symcoll_routine};
+use super::pe::{Pe, shmem_ctx_t};
 use crate::enums::{self, symcoll_cmp_t, symcoll_type_t, symcoll_update_t};
-use crate::memory::{bytes_in, read};
-use crate::one_sided::Peer;
-use crate::registry::Place;
-use crate::waits::{symcoll_query, wait_until};
+use crate::one_sided::{atomic, optional, transfer};
+use crate::waits::symcoll_query;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symcoll_shmem_put(
@@ -24,9 +21,10 @@ pub unsafe extern "C" fn symcoll_shmem_put(
     pe: c_int,
     routine: symcoll_routine,
 ) {
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     run(routine, |own| unsafe {
-        own.peer(ctx, pe)?.put(dest, source, count.saturating_mul(size), None)
+        let data = transfer(dest, source, count.saturating_mul(size))?;
+        own.target().put(data, None, own.world_rank(ctx, pe)?)
     })
 }
 
@@ -40,56 +38,13 @@ pub unsafe extern "C" fn symcoll_shmem_get(
     pe: c_int,
     routine: symcoll_routine,
 ) {
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     run(routine, |own| unsafe {
-        let bytes = bytes_in("target", dest, count, size)?;
-        own.peer(ctx, pe)?
-            .get(dest, source, bytes)
+        let bytes = count.saturating_mul(size);
+        own.target()
+            .get(transfer(dest, source, bytes)?, own.world_rank(ctx, pe)?)
             .or_else(|error| own.globals.read_constant(dest, source, bytes).ok_or(error))
     })
-}
-
-/// `symcoll_shmem_put` or `symcoll_shmem_get`.
-pub type symcoll_shmem_transfer = unsafe extern "C" fn(
-    shmem_ctx_t,
-    *mut c_void,
-    *const c_void,
-    usize,
-    usize,
-    c_int,
-    symcoll_routine,
-);
-
-/// Strides count elements of `size`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn symcoll_shmem_strided(
-    transfer: symcoll_shmem_transfer,
-    ctx: shmem_ctx_t,
-    dest: *mut c_void,
-    source: *const c_void,
-    dst: isize,
-    sst: isize,
-    bsize: usize,
-    nblocks: usize,
-    size: usize,
-    pe: c_int,
-    routine: symcoll_routine,
-) {
-    let [dst, sst] = [dst, sst].map(|stride| stride.wrapping_mul(size as isize));
-    for index in 0..nblocks {
-        // SAFETY: the caller vouches for every block.
-        unsafe {
-            transfer(
-                ctx,
-                block(dest, dst, index),
-                block(source, sst, index),
-                bsize,
-                size,
-                pe,
-                routine,
-            )
-        };
-    }
 }
 
 #[unsafe(no_mangle)]
@@ -105,14 +60,11 @@ pub unsafe extern "C" fn symcoll_shmem_put_signal(
     pe: c_int,
     routine: symcoll_routine,
 ) {
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     run(routine, |own| unsafe {
-        own.peer(ctx, pe)?.put(
-            dest,
-            source,
-            count.saturating_mul(size),
-            Some((sig_addr, enums::signal(sig_op, signal)?)),
-        )
+        let signal = enums::signal(Span::new("signal", sig_addr, 1, DType::U64)?, sig_op, signal)?;
+        let data = transfer(dest, source, count.saturating_mul(size))?;
+        own.target().put(data, Some(signal), own.world_rank(ctx, pe)?)
     })
 }
 
@@ -129,37 +81,40 @@ pub unsafe extern "C" fn symcoll_shmem_atomic(
     pe: c_int,
     routine: symcoll_routine,
 ) {
-    // SAFETY: the caller vouches for the pointers.
+    // SAFETY: the C contract.
     run(routine, |own| unsafe {
-        let (peer @ Peer(context, rank), is_long) = (own.peer(ctx, pe)?, size == size_of::<u64>());
-        // A signal needs neither a fence nor an answer from another host.
-        let slot = || Place::of("element", dest, size);
-        let outcome = match (fetch.is_null() && update < 2, is_long) {
-            (true, true) => {
-                context.signal_op(slot()?.slot(rank)?, signal::<u64>(update, value)?, rank)
-            }
-            (true, false) => {
-                context.signal_op(slot()?.slot(rank)?, signal::<u32>(update, value)?, rank)
-            }
-            (false, true) => peer.update(dest.cast_mut(), DType::U64, update, [value, cond], fetch),
-            (false, false) => {
-                peer.update(dest.cast_mut(), DType::U32, update, [value, cond], fetch)
-            }
+        let rank = own.world_rank(ctx, pe)?;
+        let outcome = match size == size_of::<u64>() {
+            true => update_word(own, dest, DType::U64, update, [value, cond], fetch, rank),
+            false => update_word(own, dest, DType::U32, update, [value, cond], fetch, rank),
         };
-        outcome.or_else(|error| {
-            value
-                .is_null()
-                .then(|| own.globals.read_constant(fetch, dest, size))
-                .flatten()
-                .ok_or(error)
-        })
+        // Only a load has no value, and only a load may name read-only data.
+        let load_constant =
+            || value.is_null().then(|| own.globals.read_constant(fetch, dest, size))?;
+        outcome.or_else(|error| load_constant().ok_or(error))
     })
 }
 
 #[inline(always)]
-unsafe fn signal<T: Copy>(update: symcoll_update_t, value: *const c_void) -> Result<Signal<T>> {
-    // SAFETY: the caller vouches for the value.
-    enums::signal(update, unsafe { read("value", value) }?)
+unsafe fn update_word(
+    pe: &Pe,
+    dest: *const c_void,
+    dtype: DType,
+    update: symcoll_update_t,
+    operands: [*const c_void; 2],
+    fetch: *mut c_void,
+    rank: usize,
+) -> Result<()> {
+    // SAFETY: the C contract.
+    unsafe {
+        let word = Span::new("element", dest, 1, dtype)?;
+        if !fetch.is_null() || update >= 2 {
+            return atomic((pe.target(), rank), word, update, operands, fetch);
+        }
+        // A set or an add with no result goes as a signal, which needs no fence and no reply.
+        let value = enums::bits("value", operands[0], dtype)?;
+        pe.target().signal(enums::signal(word, update, value)?, rank)
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -168,18 +123,19 @@ pub unsafe extern "C" fn shmem_signal_wait_until(
     cmp: c_int,
     cmp_value: u64,
 ) -> u64 {
-    // SAFETY: the caller vouches for the signal.
-    run(c"shmem_signal_wait_until", |_| unsafe {
-        wait_until(sig_addr, enums::cmp(cmp)?, cmp_value)
+    run(c"shmem_signal_wait_until", |pe| {
+        // SAFETY: the C contract.
+        let signal = unsafe { Span::new("signal", sig_addr, 1, DType::U64) }?.into();
+        pe.target().fetch_wait_until(signal, enums::cmp(cmp)?, Number::Host(cmp_value))
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_signal_fetch(sig_addr: *const u64) -> u64 {
     run(c"shmem_signal_fetch", |pe| {
-        // SAFETY: the caller vouches for the signal.
-        let (window, index) = unsafe { Place::of("signal", sig_addr.cast(), size_of::<u64>()) }?
-            .element(pe.world.team.rank())?;
+        // SAFETY: the C contract.
+        let place = unsafe { Place::of("signal", Span::new("signal", sig_addr, 1, DType::U64)?) }?;
+        let (window, index) = place.element(pe.world.team.rank())?;
         window.fetch(index)
     })
 }
@@ -192,9 +148,11 @@ pub unsafe extern "C" fn symcoll_shmem_wait_until(
     value: *const c_void,
     routine: symcoll_routine,
 ) {
-    // SAFETY: the caller vouches for the pointers.
-    run(routine, |_| unsafe {
-        with_type!(enums::dtype(dtype)?, T in signals => wait_until(ivar.cast::<T>(), enums::cmp(cmp)?, read("value", value)?).map(drop), Err(Error::Invalid("a wait needs a 32- or 64-bit integer".into())))
+    // SAFETY: the C contract.
+    run(routine, |pe| unsafe {
+        let element = Span::new("element", ivar, 1, enums::dtype(dtype)?)?;
+        let value = Number::Host(enums::bits("value", value, element.dtype())?);
+        pe.target().wait_until(element.into(), enums::cmp(cmp)?, value, None)
     })
 }
 
@@ -207,8 +165,13 @@ pub unsafe extern "C" fn symcoll_shmem_search(
     indices: *mut usize,
     routine: symcoll_routine,
 ) -> usize {
-    // SAFETY: the caller vouches for the pointers.
-    run(routine, |_| unsafe { query.search(status, waits != 0, indices.cast()) })
+    // SAFETY: the C contract.
+    run(routine, |_| unsafe {
+        let status = optional("status", status, query.count, DType::I32)?;
+        let query = Query { status, ..query.convert(waits != 0)? };
+        let room = query.quantifier.result_length(query.elements.count()) - 1;
+        query.search(optional("indices", indices, room, DType::U64)?.unwrap_or(Span::EMPTY))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -218,7 +181,7 @@ pub extern "C" fn shmem_fence() {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_quiet() {
-    tidy(c"shmem_quiet", |pe| pe.world.team.quiet())
+    run_cleanup(c"shmem_quiet", |pe| pe.world.team.quiet())
 }
 
 #[unsafe(no_mangle)]

@@ -8,8 +8,10 @@ use std::sync::{Mutex, PoisonError};
 use symcoll::{Error, Launcher, LogLevel, Result, Settings};
 use symcoll_core::lock;
 
-use super::{Crew, Globals, OWNER, PE, Pe, Watcher, ending, or_end, run};
-use crate::registry;
+use super::errors::{or_exit, run};
+use super::exit::{IS_EXITING, Watcher};
+use super::globals::Globals;
+use super::pe::{PE, Pe, ShmemTeam};
 
 const THREAD_MULTIPLE: c_int = 3;
 
@@ -33,14 +35,15 @@ fn initialise() -> Result<()> {
             println!("{text}");
         }
     }
-    let shared = Crew::new(world.split(world.hosts()[world.rank()], 0)?, 0);
+    let shared = ShmemTeam::new(world.split(world.hosts()[world.rank()], 0)?, 0);
     let (globals, watcher) = (Globals::share(&world)?, Watcher::start(world.context())?);
     let pe = Pe {
         watcher,
         globals,
-        world: Crew::new(world, 0),
+        world: ShmemTeam::new(world, 0),
         shared,
-        crews: Mutex::default(),
+        heap: Default::default(),
+        teams: Mutex::default(),
         locks: Mutex::default(),
         depth: 1.into(),
     };
@@ -66,13 +69,13 @@ fn settings() -> Result<Settings> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_init() {
-    or_end(c"shmem_init", initialise);
+    or_exit(c"shmem_init", initialise);
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_init_thread(_requested: c_int, provided: Option<&mut c_int>) -> c_int {
     shmem_query_thread(provided);
-    or_end(c"shmem_init_thread", || {
+    or_exit(c"shmem_init_thread", || {
         Ok(initialise().inspect_err(|error| eprintln!("symcoll: {error}")).is_err().into())
     })
 }
@@ -89,29 +92,20 @@ pub extern "C" fn shmem_query_initialized(initialized: Option<&mut c_int>) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_finalize() {
-    // It may be an exit handler, of a job that is ending or of a forked child.
-    if ending::is_exiting()
-        || Pe::get().is_some_and(|pe| pe.world.team.check() == Err(Error::Forked))
-    {
+    // An exit handler may call this while the job is ending, or in a forked child.
+    let is_forked = Pe::get().is_some_and(|pe| pe.world.team.check() == Err(Error::Forked));
+    let leave = |pe: &Pe| pe.world.team.barrier().map(|()| pe.depth.fetch_sub(1, SeqCst));
+    if IS_EXITING.get() || is_forked || run(c"shmem_finalize", leave) > 1 {
         return;
     }
-    if run(c"shmem_finalize", |pe| pe.world.team.barrier().map(|()| pe.depth.fetch_sub(1, SeqCst)))
-        > 1
-    {
-        return;
-    }
-    or_end(c"shmem_finalize", || {
+    or_exit(c"shmem_finalize", || {
         // SAFETY: it came from a box, and no other call may be under way.
-        let Pe { watcher, globals, world, shared, crews, .. } =
+        let Pe { watcher, globals, world, heap, shared, teams, .. } =
             *unsafe { Box::from_raw(PE.swap(std::ptr::null_mut(), AcqRel)) };
-        drop((watcher, globals));
-        registry::free(OWNER, None)?;
-        let crews = crews
-            .into_inner()
-            .unwrap_or_else(PoisonError::into_inner)
-            .into_values()
-            .flat_map(|crew| *crew);
-        crews.chain([shared, world]).try_for_each(|crew| crew.team.close())
+        drop((watcher, globals, heap));
+        let teams = teams.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let teams = teams.into_values().flat_map(|entry| *entry);
+        teams.chain([shared, world]).try_for_each(|entry| entry.team.close())
     })
 }
 

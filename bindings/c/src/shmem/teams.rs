@@ -1,4 +1,4 @@
-//! Teams, and contexts. A context needs no state, so its handle is its team's with one more bit set.
+//! Team and context management.
 
 use std::ffi::{CStr, c_int, c_long};
 use std::ptr::{null_mut, without_provenance_mut};
@@ -6,94 +6,34 @@ use std::ptr::{null_mut, without_provenance_mut};
 use symcoll::{Error, Result, Team};
 use symcoll_core::lock;
 
-use super::ending::tidy;
-use super::{Pe, run};
+use super::errors::{run, run_cleanup};
+use super::pe::{IS_CONTEXT, Pe, ShmemTeam, WORLD, shmem_ctx_t, shmem_team_t, team_of};
 use crate::enums;
-use crate::one_sided::Peer;
 use crate::status::required;
-
-pub struct symcoll_shmem_team;
-pub struct symcoll_shmem_ctx;
-pub type shmem_team_t = *mut symcoll_shmem_team;
-pub type shmem_ctx_t = *mut symcoll_shmem_ctx;
 
 #[repr(C)]
 pub struct shmem_team_config_t {
     pub num_contexts: c_int,
 }
 
-/// The predefined handles, as `shmem.h` has them. The default context's is the world's.
-pub(super) const WORLD: usize = 1;
-const SHARED: usize = 2;
-const IS_CONTEXT: usize = 4;
 const NUM_CONTEXTS: c_long = 1;
 
-/// A team, with what OpenSHMEM keeps about it.
-pub(super) struct Crew {
-    pub team: Team,
-    world_ranks: Vec<usize>,
-    contexts: c_int,
+/// Stores a new team, and returns its handle.
+unsafe fn register(
+    pe: &Pe,
+    team: Team,
+    config: *const shmem_team_config_t,
+    mask: c_long,
+) -> shmem_team_t {
+    // SAFETY: the configuration is read only if the mask says that it is there.
+    let config = if mask & NUM_CONTEXTS != 0 { unsafe { config.as_ref() } } else { None };
+    let entry =
+        Box::new(Some(ShmemTeam::new(team, config.map_or(0, |config| config.num_contexts))));
+    let mut teams = lock(&pe.teams);
+    (&raw mut **teams.entry((&raw const *entry).addr()).or_insert(entry)).cast()
 }
 
-impl Crew {
-    pub fn new(team: Team, contexts: c_int) -> Self {
-        Self { world_ranks: team.world_ranks(), team, contexts }
-    }
-
-    #[inline(always)]
-    pub fn world_rank(&self, rank: usize) -> Result<usize> {
-        let size = self.world_ranks.len();
-        self.world_ranks.get(rank).copied().ok_or_else(|| {
-            Error::invalid(format_args!("there is no PE {rank} in a team of {size}"))
-        })
-    }
-}
-
-/// The caller vouches for each handle.
-impl Pe {
-    #[inline(always)]
-    pub(super) unsafe fn crew(&self, team: shmem_team_t) -> Result<&Crew> {
-        let crew = match team.addr() {
-            WORLD => Some(&self.world),
-            SHARED => Some(&self.shared),
-            // SAFETY: any other handle is null, or the address of an entry in `crews`.
-            _ => unsafe { team.cast::<Option<Crew>>().as_ref() }.and_then(Option::as_ref),
-        };
-        crew.ok_or_else(|| {
-            Error::invalid(format_args!("the team or context is invalid, or has been destroyed"))
-        })
-    }
-
-    /// All symmetric memory is the world's, so this gives a rank of the world.
-    #[inline(always)]
-    pub(super) unsafe fn peer(&self, ctx: shmem_ctx_t, pe: c_int) -> Result<Peer<'_>> {
-        // SAFETY: a context's team lives as long as it does.
-        let crew = unsafe { self.crew(team_of(ctx)) }?;
-        Ok(Peer(&self.world.team, crew.world_rank(enums::choose("PE", pe, Some)?)?))
-    }
-
-    unsafe fn adopt(
-        &self,
-        team: Team,
-        config: *const shmem_team_config_t,
-        mask: c_long,
-    ) -> shmem_team_t {
-        // SAFETY: the configuration is read only if the mask says that it is there.
-        let config = if mask & NUM_CONTEXTS != 0 { unsafe { config.as_ref() } } else { None };
-        let crew = Box::new(Some(Crew::new(team, config.map_or(0, |config| config.num_contexts))));
-        let mut crews = lock(&self.crews);
-        std::ptr::from_ref::<Option<Crew>>(crews.entry((&raw const *crew).addr()).or_insert(crew))
-            .cast_mut()
-            .cast()
-    }
-}
-
-#[inline(always)]
-fn team_of(ctx: shmem_ctx_t) -> shmem_team_t {
-    ctx.map_addr(|handle| handle & !IS_CONTEXT).cast()
-}
-
-/// Runs a call that may refuse its arguments or lack memory, and returns 0 unless it does.
+/// Returns 0 if `call` succeeds, and 1 for a bad argument or too little memory. Other errors end the job.
 fn attempt(routine: &'static CStr, call: impl FnOnce(&Pe) -> Result<()>) -> c_int {
     run(routine, |pe| match call(pe) {
         Err(Error::Invalid(_) | Error::Exhausted(_)) => Ok(1),
@@ -104,16 +44,16 @@ fn attempt(routine: &'static CStr, call: impl FnOnce(&Pe) -> Result<()>) -> c_in
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_team_my_pe(team: shmem_team_t) -> c_int {
     run(c"shmem_team_my_pe", |pe| {
-        // SAFETY: the caller vouches for the team.
-        Ok(unsafe { pe.crew(team) }.map_or(-1, |crew| crew.team.rank() as c_int))
+        // SAFETY: the C contract.
+        Ok(unsafe { pe.team(team) }.map_or(-1, |entry| entry.team.rank() as c_int))
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shmem_team_n_pes(team: shmem_team_t) -> c_int {
     run(c"shmem_team_n_pes", |pe| {
-        // SAFETY: the caller vouches for the team.
-        Ok(unsafe { pe.crew(team) }.map_or(-1, |crew| crew.team.size() as c_int))
+        // SAFETY: the C contract.
+        Ok(unsafe { pe.team(team) }.map_or(-1, |entry| entry.team.size() as c_int))
     })
 }
 
@@ -124,12 +64,11 @@ pub unsafe extern "C" fn shmem_team_get_config(
     config: Option<&mut shmem_team_config_t>,
 ) -> c_int {
     attempt(c"shmem_team_get_config", |pe| {
-        // SAFETY: the caller vouches for the team.
-        let crew = unsafe { pe.crew(team) }?;
-        config
-            .filter(|_| config_mask & NUM_CONTEXTS != 0)
-            .into_iter()
-            .for_each(|config| config.num_contexts = crew.contexts);
+        // SAFETY: the C contract.
+        let entry = unsafe { pe.team(team) }?;
+        if let Some(config) = config.filter(|_| config_mask & NUM_CONTEXTS != 0) {
+            config.num_contexts = entry.contexts;
+        }
         Ok(())
     })
 }
@@ -141,10 +80,10 @@ pub unsafe extern "C" fn shmem_team_translate_pe(
     dest_team: shmem_team_t,
 ) -> c_int {
     run(c"shmem_team_translate_pe", |pe| {
-        // SAFETY: the caller vouches for the teams.
+        // SAFETY: the C contract.
         let found = || unsafe {
-            let rank = pe.crew(src_team).ok()?.world_rank(src_pe as usize).ok()?;
-            pe.crew(dest_team).ok()?.world_ranks.iter().position(|&member| member == rank)
+            let rank = pe.world_rank(src_team.cast(), src_pe).ok()?;
+            pe.team(dest_team).ok()?.world_ranks.iter().position(|&member| member == rank)
         };
         Ok(found().map_or(-1, |rank| rank as c_int))
     })
@@ -158,21 +97,18 @@ pub unsafe extern "C" fn shmem_team_split_strided(
     size: c_int,
     config: *const shmem_team_config_t,
     config_mask: c_long,
-    new_team: Option<&mut shmem_team_t>,
+    mut new_team: Option<&mut shmem_team_t>,
 ) -> c_int {
-    let new_team = new_team.map(|handle| {
-        *handle = null_mut();
-        handle
-    });
-    // SAFETY: the caller vouches for the team and the configuration.
+    new_team.iter_mut().for_each(|handle| **handle = null_mut());
+    // SAFETY: the C contract.
     attempt(c"shmem_team_split_strided", |pe| unsafe {
-        let parent = &pe.crew(parent_team)?.team;
+        let parent = &pe.team(parent_team)?.team;
         let _call = parent.begin_exclusive_call()?;
         let new_team = required("new team", new_team).map_err(|error| parent.refuse(error))?;
         let size = enums::choose("team of size", size, |size| (size > 0).then_some(size))
             .map_err(|error| parent.refuse(error))?;
         let team = parent.split_strided(start as usize, stride as isize, size)?;
-        *new_team = team.map_or(null_mut(), |team| pe.adopt(team, config, config_mask));
+        *new_team = team.map_or(null_mut(), |team| register(pe, team, config, config_mask));
         Ok(())
     })
 }
@@ -191,25 +127,25 @@ pub unsafe extern "C" fn shmem_team_split_2d(
     let mut handles = [xaxis_team, yaxis_team];
     handles.iter_mut().flatten().for_each(|handle| **handle = null_mut());
     let [xaxis_team, yaxis_team] = handles;
-    // SAFETY: the caller vouches for the team and the configurations.
+    // SAFETY: the C contract.
     attempt(c"shmem_team_split_2d", |pe| unsafe {
-        let parent = &pe.crew(parent_team)?.team;
+        let parent = &pe.team(parent_team)?.team;
         let _call = parent.begin_exclusive_call()?;
         let (xaxis_team, yaxis_team) = required("new team", xaxis_team.zip(yaxis_team))
             .map_err(|error| parent.refuse(error))?;
         let (row, column) = parent.split_2d(xrange.max(0) as usize)?;
-        *xaxis_team = pe.adopt(row, xaxis_config, xaxis_mask);
-        *yaxis_team = pe.adopt(column, yaxis_config, yaxis_mask);
+        *xaxis_team = register(pe, row, xaxis_config, xaxis_mask);
+        *yaxis_team = register(pe, column, yaxis_config, yaxis_mask);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shmem_team_destroy(team: shmem_team_t) {
-    tidy(c"shmem_team_destroy", |pe| {
-        let crew = lock(&pe.crews).get_mut(&team.addr()).and_then(|crew| crew.take());
-        match crew {
-            Some(crew) => pe.world.team.quiet().and_then(|()| crew.team.close()),
+    run_cleanup(c"shmem_team_destroy", |pe| {
+        let entry = lock(&pe.teams).get_mut(&team.addr()).and_then(|entry| entry.take());
+        match entry {
+            Some(entry) => pe.world.team.quiet().and_then(|()| entry.team.close()),
             None if team.is_null() => Ok(()),
             None => Err(Error::Invalid("the team is predefined, or has been destroyed".into())),
         }

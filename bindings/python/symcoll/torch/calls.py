@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch._C._distributed_c10d import AllreduceOptions
 from torch.distributed import ReduceOp
 
 from symcoll import Team
-from symcoll.torch.meeting import GROUP_TIMEOUT
+from symcoll.torch.bootstrap import GROUP_TIMEOUT
 from symcoll.torch.staging import Staging, assign, counts
 from symcoll.torch.work import Completer, StreamWork, Work
 
@@ -33,14 +34,14 @@ def _rows(tensor: torch.Tensor, splits: Sequence[int], ranks: int) -> list[int]:
 
 
 class Calls:
-    """`opts` is torch's options object. Where it is absent, the call does not block."""
+    """The methods that torch calls. Without `opts`, torch's options, a call is asynchronous."""
 
     def _attach(self, team: Team) -> None:
         self.team = team
         self._native = team._native
         self._completer = Completer(team.abort)
         self._sequence = 0
-        # Calls that have copies left to make, even if nobody waits for them.
+        # Calls whose staged outputs are not yet copied back. The program may never wait for them.
         self._unfinished: collections.deque[Work] = collections.deque()
 
     def _stage(self, opts: Any) -> Staging:
@@ -86,7 +87,7 @@ class Calls:
     def _sum_sparse(self, staging: Staging, tensor: torch.Tensor) -> None:
         own = tensor.detach().coalesce()
         entries = torch.empty(self.team.size, dtype=torch.int64)
-        staging.issue_now("allgather", torch.tensor([own._nnz()]), entries)
+        staging.issue("allgather", torch.tensor([own._nnz()]), entries, blocks=True)
         indices, values = (
             part.new_empty(int(entries.sum()), *part.shape[1:])
             for part in (own.indices().T, own.values())
@@ -94,13 +95,9 @@ class Calls:
         for part, gathered in ((own.indices().T, indices), (own.values(), values)):
             lengths = _rows(part, entries.tolist(), self.team.size)
             staging.issue("allgatherv", part.contiguous(), gathered, None, None, [lengths])
+        build = functools.partial(torch.sparse_coo_tensor, check_invariants=True)
         staging.finishers.append(
-            lambda: assign(
-                tensor,
-                torch.sparse_coo_tensor(
-                    indices.T, values, tensor.shape, check_invariants=True
-                ).coalesce(),
-            )
+            lambda: assign(tensor, build(indices.T, values, tensor.shape).coalesce())
         )
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
@@ -204,7 +201,7 @@ class Calls:
         input_splits: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        # Whether a rank passes splits is its own affair, so all make the same uneven call.
+        # Some ranks may pass splits and others not, so all use alltoallv.
         with self._stage(opts) as staging:
             size = self.team.size
             lengths = [_rows(tensor, input_splits, size), _rows(output, output_splits, size)]
@@ -233,7 +230,7 @@ class Calls:
         return self._work(staging, [])
 
     def monitored_barrier(self, timeout: Any, wait_all_ranks: bool = False) -> None:
-        """Every barrier names the ranks that it lacks, so this one only has its own timeout."""
+        """A barrier with its own timeout. Any barrier that times out names the missing ranks."""
         seconds = getattr(timeout, "timeout", timeout).total_seconds()
         usual = self._native.set_timeout(max(seconds, 1e-3), "the barrier's timeout")
         try:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, Store
 
 import symcoll
+from symcoll.torch.bootstrap import join, subteam
 from symcoll.torch.calls import Calls
-from symcoll.torch.meeting import join, subteam
 from symcoll.torch.work import Work
 
 NAME = "symcoll"
@@ -17,7 +17,7 @@ _CPU = torch.device("cpu")
 
 
 class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
-    """The whole group, for a torch whose backends cannot be written in Python."""
+    """A whole process group, for torch before 2.14, where a backend cannot be written in Python."""
 
     supports_splitting = False
     supports_coalescing = False
@@ -62,12 +62,13 @@ class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
 
 
 class DeviceBackend(Calls, Backend):
-    """Part of a group, which can have other backends for other devices."""
+    """One backend of a process group, which can have others for other devices."""
 
     def __init__(self, team: symcoll.Team, timeout: datetime.timedelta) -> None:
         Backend.__init__(self, team.rank, team.size)
         self._attach(team)
         self._options = Backend.Options(NAME, timeout)
+        _alive.add(self)
 
     def getBackendName(self) -> str:
         return NAME
@@ -91,7 +92,7 @@ class DeviceBackend(Calls, Backend):
     ) -> "DeviceBackend | None":
         if self.team.rank not in ranks:
             return None
-        return _keep(DeviceBackend(subteam(self.team, ranks, options._timeout), options._timeout))
+        return DeviceBackend(subteam(self.team, ranks, options._timeout), options._timeout)
 
     def start_coalescing(self) -> None:
         pass
@@ -104,13 +105,8 @@ class DeviceBackend(Calls, Backend):
         _alive.discard(self)
 
 
-# C++ holds a backend, but not the Python object that carries its methods.
+# torch keeps a backend's C++ object alive, but not the Python object that implements its methods.
 _alive: set[DeviceBackend] = set()
-
-
-def _keep(backend: DeviceBackend) -> DeviceBackend:
-    _alive.add(backend)
-    return backend
 
 
 def team_of(group: dist.ProcessGroup) -> symcoll.Team:
@@ -122,14 +118,14 @@ def team_of(group: dist.ProcessGroup) -> symcoll.Team:
 
 
 def create(options: Any, _: object) -> ProcessGroup | DeviceBackend:
-    """What torch calls, on the members only, to make a group."""
+    """torch calls this on each member of a new group, and not on the other ranks."""
     try:
         world = team_of(dist.distributed_c10d._get_default_group())
     except (ValueError, RuntimeError):
         team = join(options.store, options.group_rank, options.group_size, options.timeout)
     else:
-        # Within one job, every group recognises the symmetric memory of the others.
+        # A subteam shares the world's job, so the groups recognise each other's symmetric memory.
         team = subteam(world, options.global_ranks_in_group, options.timeout)
     if torch.__version__ >= "2.14.0a0":
-        return _keep(DeviceBackend(team, options.timeout))
+        return DeviceBackend(team, options.timeout)
     return ProcessGroup(team, options.store)

@@ -1,4 +1,4 @@
-"""One torch call as native calls, with copies for whatever the native calls cannot take."""
+"""Turns one torch call into native calls. Tensors that are not plain go through a staging copy."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def assign(target: torch.Tensor, values: torch.Tensor) -> None:
-    """Writes `values` into `target`, in whichever mode and on whichever thread."""
+    """Writes `values` into `target`, whatever the thread's autograd or inference mode."""
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         values = values.reshape(target.shape) if values.layout is torch.strided else values
         if target.is_sparse and not values.is_sparse:
@@ -51,8 +51,8 @@ def assign(target: torch.Tensor, values: torch.Tensor) -> None:
 class Staging:
     """Collects the requests of one torch call, and the copies that must follow them.
 
-    As a context manager, it gives a call that raises before reaching the team its place in the
-    team's order, so that peers do not pair their call with this rank's next one.
+    Use it as a context manager. If the block raises outside a native call, it takes the call's
+    place in the team's order, so that peers do not pair their call with this rank's next one.
     """
 
     __slots__ = ("_blocks", "_is_in_team", "finishers", "requests", "team")
@@ -71,20 +71,15 @@ class Staging:
         if error is not None and not self._is_in_team:
             self.team.refuse()
 
-    def issue(self, name: str, *arguments: object) -> None:
+    def issue(self, name: str, *arguments: object, blocks: bool = False) -> None:
+        """Makes a native collective call. With `blocks`, its result is ready on return."""
         self._is_in_team = True
-        if request := self.team.collective(self._blocks, name, *arguments):
+        if request := self.team.collective(blocks or self._blocks, name, *arguments):
             self.requests.append(request)
         self._is_in_team = False
 
-    def issue_now(self, name: str, *arguments: object) -> None:
-        """`issue` for a call whose result the next one depends on."""
-        self._is_in_team = True
-        self.team.collective(True, name, *arguments)
-        self._is_in_team = False
-
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The values of `tensor`, as the native calls can take them."""
+        """The values of `tensor`, in a plain tensor."""
         if is_plain(tensor):
             return tensor
         dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
@@ -93,7 +88,7 @@ class Staging:
     def write(
         self, tensor: torch.Tensor, dtype: torch.dtype | None = None, on_host: bool = False
     ) -> torch.Tensor:
-        """Somewhere to put the new values of `tensor`."""
+        """The output buffer for `tensor`: itself, or a staging tensor that is copied back later."""
         if is_plain(tensor) and dtype in (None, tensor.dtype) and not (on_host and tensor.is_cuda):
             return tensor
         device = "cpu" if on_host else tensor.device
@@ -102,12 +97,12 @@ class Staging:
         return staged
 
     def read_all(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The values of `tensors`, one after another."""
+        """The values of `tensors`, concatenated."""
         _check_alike(tensors)
         return torch.cat([self.read(tensor).detach().view(-1) for tensor in tensors])
 
     def write_all(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Somewhere to put the new values of `tensors`, one after another."""
+        """One flat output buffer for all of `tensors`, which is copied back to them later."""
         _check_alike(tensors)
         flat = torch.empty(sum(counts(tensors)), dtype=tensors[0].dtype, device=tensors[0].device)
         for tensor, part in zip(tensors, flat.split(counts(tensors)), strict=True):
@@ -127,7 +122,7 @@ class Staging:
         kind, dtype = op.op, source.dtype
         convert: Callable[[torch.Tensor], torch.Tensor] | None = None
         if kind == ReduceOp.PREMUL_SUM:
-            # Ranks may have different factors. These are the bits that the kernel would give.
+            # Ranks may have different factors, so each scales its own input, in the kernel's type.
             factor = op.__getstate__()[1]  # type: ignore[index]
             wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
             convert = lambda values: values.to(wide) * factor  # noqa: E731
@@ -152,17 +147,14 @@ class Staging:
         root: int | None,
         lists: Sequence[Sequence[int]] | None,
     ) -> None:
-        """The kernels work lane by lane, and a complex product does not."""
+        """A complex product, as an allgather and a local product. The kernels have none."""
         rank, size, *_ = self.team.identity
         everyone = values.new_empty(size, values.numel())
         original = f"{values.dtype} {name} of products {root} {lists}"
         self.issue("allgather", values, everyone, None, None, None, original)
         if target is not None:
-            start = (
-                sum(lists[0][:rank])
-                if lists
-                else rank * target.numel() * (name == "reduce_scatter")
-            )
+            block = target.numel() if name == "reduce_scatter" else 0
+            start = sum(lists[0][:rank]) if lists else rank * block
             self.finishers.append(
                 lambda: assign(target, everyone[:, start : start + target.numel()].prod(0))
             )

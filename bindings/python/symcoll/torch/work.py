@@ -1,4 +1,4 @@
-"""What torch gets back from a call."""
+"""The `Work` objects that calls return to torch."""
 
 import atexit
 import datetime
@@ -15,7 +15,7 @@ Finisher = Callable[[], object]
 
 
 class Work(TorchWork):
-    """Requests that are under way, and what remains to be done in Python once they end."""
+    """A call's native requests, and the finishers that copy staged outputs back after them."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Work(TorchWork):
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         if self._future is None:
             inner: torch.futures.Future[None] = torch.futures.Future(devices=[*self._devices])
-            # `set_exception` would reach C++ as a value. An exception in a callback is an error.
+            # C++ would see `set_exception` as a result. It sees a callback's exception as an error.
             self._future = inner.then(lambda _: self.result())
             if self._completer is None or self.is_completed():
                 inner.set_result(None)
@@ -89,7 +89,7 @@ class Work(TorchWork):
 
 
 class StreamWork(Work):
-    """A call that is on a GPU's stream. Waiting makes the current stream follow that one."""
+    """A call that is on a GPU's stream. `wait` makes the current stream wait for that one."""
 
     def __init__(
         self, outputs: Sequence[torch.Tensor], team: _native.Team, device: torch.device
@@ -108,7 +108,7 @@ class StreamWork(Work):
 
 
 class Completer:
-    """Completes futures, which nobody need wait for, on Python threads.
+    """Completes futures on Python threads, since the program may never wait for their work.
 
     Threads are added as needed: a future's callback may wait for a later future, and a receive may
     end in any order.

@@ -1,4 +1,4 @@
-"""How the members of a new group find each other."""
+"""Forms the team of a new process group, through torch's store or from a parent team."""
 
 import datetime
 import ipaddress
@@ -13,15 +13,15 @@ from torch._C._distributed_c10d import Store
 import symcoll
 from symcoll import _native
 
-# torch's own tags are 32 bits wide.
-_MEETING_TAG = 1 << 32
+# Above torch's own tags, which are 32 bits wide.
+_BOOTSTRAP_TAG = 1 << 32
 GROUP_TIMEOUT = "the process group's timeout"
 
 
 def subteam(
     parent: symcoll.Team, ranks: Sequence[int], timeout: datetime.timedelta
 ) -> symcoll.Team:
-    tag = _MEETING_TAG + zlib.crc32(repr(sorted(ranks)).encode())
+    tag = _BOOTSTRAP_TAG + zlib.crc32(repr(sorted(ranks)).encode())
     team = symcoll.Team(parent._native.subteam_among(ranks, tag))
     if not os.environ.get("SYMCOLL_TIMEOUT", "").strip():
         team._native.set_timeout(timeout.total_seconds(), GROUP_TIMEOUT)
@@ -29,10 +29,10 @@ def subteam(
 
 
 def join(store: Store, rank: int, size: int, timeout: datetime.timedelta) -> symcoll.Team:
-    # Keys come round again when a group is made anew, or torchrun restarts its workers.
+    # The store outlives a destroyed group and a torchrun restart, so each attempt has its own keys.
     attempt = f"symcoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix = f"{attempt}/{store.add(f'{attempt}/joins/{rank}', 1)}"
-    # Cloned machines can share a boot id, so a launcher's word that the job spans hosts counts too.
+    # Cloned machines can share a boot id, so the launcher's node rank is part of the host's name.
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     host = f"{boot}{os.readlink('/proc/self/ns/net')}{os.environ.get('GROUP_RANK', '')}"
     store.set(f"{prefix}/{rank}", f"{host} {symcoll.new_job_id()}")
@@ -47,7 +47,7 @@ def join(store: Store, rank: int, size: int, timeout: datetime.timedelta) -> sym
 
 
 def _own_address() -> str:
-    """Where other hosts reach this one: on its way to torch's store, unless a setting says."""
+    """SYMCOLL_RENDEZVOUS, or else this host's address on its route to torch's store."""
     if given := os.environ.get("SYMCOLL_RENDEZVOUS", "").strip():
         return given
     store = os.environ.get("MASTER_ADDR", socket.gethostname())
