@@ -10,7 +10,7 @@ use symcoll_runtime::bootstrap::LocalityProbe;
 
 use crate::{Error, Identity, JobId, Launcher, Result, Settings, Team, Transport};
 
-/// Meets the other ranks of this job, and returns the team of them all.
+/// Joins this process's job, and returns the world: the team of all its ranks.
 ///
 /// It recognises `symcoll run`, torchrun, mpirun and srun. Without a launcher the world has one
 /// rank. Settings come from the environment.
@@ -58,9 +58,9 @@ pub fn run_threads<R: Send>(
     let job = JobId::random()?;
     let identities = (0..size.max(1)).map(|rank| Identity::new(job.clone(), rank, size));
     let identities = identities.collect::<Result<Vec<_>>>()?;
-    // Without a tombstone, the others would wait for a rank that could not start.
+    // A tombstone tells the other ranks to stop waiting for one that could not start.
     let tombstones = Mutex::new(Vec::new());
-    let bury = |rank| lock(&tombstones).extend(LocalityProbe::tombstone(&job, rank));
+    let mark_exited = |rank| lock(&tombstones).extend(LocalityProbe::tombstone(&job, rank));
     thread::scope(|scope| {
         let start = |identity: &Identity| {
             let (number, identity, settings, rank) =
@@ -68,9 +68,9 @@ pub fn run_threads<R: Send>(
             thread::Builder::new()
                 .name(format!("rank {number}"))
                 .spawn_scoped(scope, move || {
-                    rank(init_with(&identity, settings).inspect_err(|_| bury(number))?)
+                    rank(init_with(&identity, settings).inspect_err(|_| mark_exited(number))?)
                 })
-                .inspect_err(|_| bury(number))
+                .inspect_err(|_| mark_exited(number))
                 .map_err(|error| Error::Exhausted(format!("cannot start {size} threads: {error}")))
         };
         let threads = identities.iter().map(start).collect::<Result<Vec<_>>>()?;

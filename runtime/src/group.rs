@@ -443,7 +443,7 @@ impl Group {
 
     /// Prints the error of such a call, whatever the log level, and the `consequence`.
     pub fn log_fatal(&self, error: &Error, consequence: &str) {
-        log::line(
+        log::fatal(
             self.job.world_rank,
             format_args!(
                 "{error}. Later work on the stream would read wrong values, so {consequence}. \

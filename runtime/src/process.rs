@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use nix::libc::FUTEX_OWNER_DIED;
-use symcoll_core::Settings;
 
 use crate::Doorbell;
 use crate::host::cores;
@@ -17,8 +16,6 @@ pub struct ProcessEntry {
     pid: AtomicU32,
     /// The offset of its part of the world team's block.
     pub world: AtomicU64,
-    /// The settings that all ranks must share.
-    pub agreed: [AtomicU64; 3],
     pub first_cache: AtomicU64,
     /// The cores that it may use, a bit each.
     cores: [AtomicU64; 16],
@@ -39,13 +36,10 @@ impl ProcessEntry {
         self.pid.load(Relaxed)
     }
 
-    pub fn fill(&self, settings: &Settings, world: usize, first_cache: usize) {
+    pub fn fill(&self, world: usize, first_cache: usize) {
         self.pid.store(std::process::id(), Relaxed);
         self.world.store(world as u64, Relaxed);
         self.first_cache.store(first_cache as u64, Relaxed);
-        for (word, (_, value)) in self.agreed.iter().zip(settings.shared()) {
-            word.store(value, Relaxed);
-        }
         for core in cores::allowed() {
             self.cores[core / 64].fetch_or(1 << (core % 64), Relaxed);
         }

@@ -1,4 +1,4 @@
-//! Joins the ranks of one host into a job.
+//! Start-up on one host: the ranks map one shared-memory file, and build the world team in it.
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +8,7 @@ use symcoll_core::executor::{Platform, SCRATCH};
 use symcoll_core::{Error, Result, Settings, zeroed};
 use symcoll_kernels::Processor;
 
-use crate::bootstrap::{Identity, Meeting};
+use crate::bootstrap::{Bootstrap, Identity};
 use crate::host::cores;
 use crate::job::row;
 use crate::liveness::LivenessFutex;
@@ -17,9 +17,8 @@ use crate::process::ProcessEntry;
 use crate::wait_policy::WaitPolicy;
 use crate::{Group, Job, Placement, TeamBytes, Waker};
 
-/// Meets the other ranks, and returns the team that holds them all.
-///
-/// With a `placement`, `identity` covers only the ranks of this host.
+/// Joins the job's other ranks on this host, and returns the world. Without a `placement`, that is
+/// all of its ranks.
 #[allow(unsafe_code)]
 pub fn join(
     identity: &Identity,
@@ -27,13 +26,17 @@ pub fn join(
     placement: Option<Placement>,
     team_bytes: TeamBytes,
 ) -> Result<Arc<Group>> {
-    let (rank, size) = (identity.rank(), identity.size());
-    let world_rank = placement.as_ref().map_or(rank, |placement| placement.rank);
+    let world_rank = identity.rank();
+    let members = match &placement {
+        Some(Placement { hosts, .. }) => hosts.members(hosts.host(world_rank)).to_vec(),
+        None => (0..identity.size()).collect(),
+    };
+    let (rank, size) = (members.partition_point(|&member| member < world_rank), members.len());
     let process_table_bytes = 0..size * size_of::<ProcessEntry>();
     let lacking = |what: &'static str| {
         move |error: io::Error| Error::Exhausted(format!("rank {world_rank} needs {what}: {error}"))
     };
-    let (mut meeting, file) = Meeting::join(identity, &settings, || {
+    let (mut bootstrap, file) = Bootstrap::on_host(identity, &settings, &members, || {
         let file = SharedFile::create().map_err(lacking("1 more file descriptor"))?;
         file.commit(process_table_bytes.clone()).map_err(lacking("shared memory"))?;
         Ok(file.into())
@@ -42,7 +45,7 @@ pub fn join(
     let (first_cache, last_cache) = cores::caches();
 
     let short_of = |error: Error| Error::Exhausted(format!("rank {world_rank} {error}"));
-    let (process_table, heap, reservation, scratch) = meeting.agree((|| {
+    let (process_table, heap, reservation, scratch) = bootstrap.agree((|| {
         let scratch = placement.as_ref().map(|_| zeroed(SCRATCH)).transpose().map_err(short_of)?;
         let process_table =
             Arc::new(Mapping::new(&file, process_table_bytes).map_err(lacking("address space"))?);
@@ -50,28 +53,22 @@ pub fn join(
             LivenessFutex::start(Arc::clone(&process_table), rank * size_of::<ProcessEntry>())
                 .map_err(lacking("a thread with a robust futex"))?;
         let ranks = Arc::clone(&process_table);
-        // Peers reuse what an ended rank held, so this one has not ended while it holds any block.
+        // Peers reuse the memory of a rank that has ended. So the heap owns the liveness futex, and
+        // this rank counts as alive for as long as it holds any block.
         let has_ended = Box::new(move |rank| {
             let _alive = &liveness;
             row(&ranks, rank).has_ended()
         });
         let heap = Arc::new(Heap::new(file, rank, size, settings.memory_limit, has_ended));
         let reservation = heap.reserve(team_bytes(size), size).map_err(short_of)?;
-        row(&process_table, rank).fill(&settings, reservation.offset(), first_cache);
+        row(&process_table, rank).fill(reservation.offset(), first_cache);
         Ok((process_table, heap, reservation, scratch))
     })())?;
 
     let rows = Vec::from_iter((0..size).map(|rank| row(&process_table, rank)));
     let parts = Vec::from_iter(rows.iter().map(|row| row.world.load(Relaxed) as usize).enumerate());
-    let mut shared = settings.shared().into_iter().zip(&rows[0].agreed);
-    let block =
-        meeting.agree(match shared.find(|((_, ours), its)| *ours != its.load(Relaxed)) {
-            Some(((name, _), _)) => {
-                Err(Error::Setting(format!("{name} differs between ranks 0 and {rank}")))
-            }
-            // SAFETY: each rank wrote the offset of its part of the world to its own entry.
-            None => unsafe { reservation.into_block(&parts) },
-        })?;
+    // SAFETY: each rank wrote the offset of its part of the world to its own entry.
+    let block = bootstrap.agree(unsafe { reservation.into_block(&parts) })?;
 
     let shares = cores::shares(&Vec::from_iter(rows.iter().map(|row| row.allowed_cores())));
     let platform = Platform {
@@ -79,7 +76,7 @@ pub fn join(
         first_cache: rows[0].first_cache.load(Relaxed) as usize,
         forced: settings.algorithm,
     };
-    // This also heeds a control group's quota.
+    // Unlike the affinity mask, this count respects a control group's CPU quota.
     let usable = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = settings.threads.unwrap_or((shares[rank] as usize).clamp(1, usable));
     let job = Job {
@@ -87,7 +84,6 @@ pub fn join(
         wait_policy: WaitPolicy::new(platform.oversubscribed, shares[rank]),
         scratch: Mutex::new(Vec::from_iter(scratch)),
         team_bytes,
-
         settings,
         platform,
         local_rank: rank,
@@ -96,8 +92,7 @@ pub fn join(
         last_cache,
         process_table,
     };
-    let bell = || Waker { process_table: Arc::clone(&job.process_table), local_rank: rank };
-    placement.iter().try_for_each(|placement| placement.network.start(bell()))?;
-    let world_size = placement.as_ref().map_or(size, |placement| placement.hosts.size());
-    Ok(Group::world(job, placement, block, world_size))
+    let waker = || Waker { process_table: Arc::clone(&job.process_table), local_rank: rank };
+    placement.iter().try_for_each(|placement| placement.network.start(waker()))?;
+    Ok(Group::world(job, placement, block, identity.size()))
 }

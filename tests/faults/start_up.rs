@@ -1,11 +1,12 @@
-//! Strangers, impostors and absentees at start-up.
+//! Start-up with junk connections, other users, and ranks that are duplicated, dead or missing.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 
 use nix::sys::signal::Signal::SIGKILL;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr};
 use symcoll::{Error, Identity, JobId, Op, Result};
-use symcoll_runtime::bootstrap::Message;
+use symcoll_runtime::bootstrap::{Challenge, ConnectRequest, Connection, Proof};
 
 use crate::support::job::{Job, Launch, variable};
 use crate::{fails, own_rank, pause};
@@ -14,21 +15,23 @@ fn socket_name(id: &JobId) -> String {
     Identity::new(id.clone(), 0, 1).unwrap().socket_name()
 }
 
-fn dial(name: &str) -> Option<OwnedFd> {
-    let line =
-        socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)
-            .unwrap();
-    socket::connect(line.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes()).unwrap())
-        .ok()
-        .map(|()| line)
+fn connect(name: &str) -> Option<UnixStream> {
+    UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).unwrap()).ok()
 }
 
-/// Sends `bytes`, and returns the answer, which is empty if the line is dropped.
-fn ask(line: &OwnedFd, bytes: &[u8]) -> Vec<u8> {
-    let mut answer = vec![0; 2048];
-    let _ = socket::send(line.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL);
-    let length = socket::recv(line.as_raw_fd(), &mut answer, MsgFlags::empty()).unwrap_or(0);
-    answer[..length].to_vec()
+/// Connects to rank 0, and reads its challenge.
+fn challenged(job: &mut Job, name: &str) -> Connection {
+    let mut connection = Connection::new(job.until(|_| connect(name))).unwrap();
+    job.until(|_| connection.receive::<Challenge>(1024).unwrap());
+    connection
+}
+
+/// Insists that rank 0 closes the connection without sending anything more.
+#[track_caller]
+fn is_dropped(mut socket: UnixStream) {
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    let read = socket.read(&mut [0]).map_err(|error| error.kind());
+    assert!(matches!(read, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{read:?}");
 }
 
 fn only(launch: &Launch, ranks: &[usize]) -> Launch {
@@ -59,24 +62,24 @@ fn junk_silence_and_other_versions_are_dropped() {
     let launch = Launch::new(2);
     let mut first = only(&launch, &[0]).start(own_world);
     let name = socket_name(&launch.id);
-    let _silent = Vec::from_iter((0..100).map(|_| first.until(|_| dial(&name))));
-    let hello = |version: &str| {
-        Message::Hello { version: version.into(), proof: 1, rank: 1, size: 2 }.encode()
-    };
-    for junk in [
-        vec![0xff; 5000],
-        vec![0],
-        hello(env!("CARGO_PKG_VERSION")),
-        Message::Outcome(Err(Error::Forked)).encode(),
-    ] {
-        assert_eq!(ask(&dial(&name).unwrap(), &junk), []);
+    let _silent = Vec::from_iter((0..100).map(|_| first.until(|_| connect(&name))));
+    for junk in [vec![0xff; 5000], vec![0; 4], vec![1, 0, 0, 0, 0]] {
+        let mut socket = UnixStream::from(challenged(&mut first, &name).socket);
+        socket.write_all(&junk).unwrap();
+        is_dropped(socket);
     }
-    let Some(Message::Outcome(answer)) =
-        Message::decode(&ask(&dial(&name).unwrap(), &hello("0.0.0")))
-    else {
-        panic!()
-    };
-    fails(answer, &["another version"]);
+    let connection = challenged(&mut first, &name);
+    connection.send(&Err::<(), _>(Error::Forked), None).unwrap();
+    is_dropped(connection.socket.into());
+    for (version, refusal) in
+        [(env!("CARGO_PKG_VERSION"), "another secret"), ("0.0.0", "another version")]
+    {
+        let mut connection = challenged(&mut first, &name);
+        let request =
+            ConnectRequest { version: version.into(), rank: 1, size: 2, ..Default::default() };
+        connection.send(&(request, launch.id.prove("something else")), None).unwrap();
+        fails::<Proof>(first.until(|_| connection.receive(1024).unwrap()), &[refusal]);
+    }
     only(&launch, &[1]).start(own_world).succeeds_without(&[]);
     first.succeeds_without(&[]);
 }
@@ -86,35 +89,14 @@ fn as_root_another_user_is_refused_even_with_the_password() {
     let launch = Launch::new(2);
     let body = || {
         let Some(name) = variable::<String>("IMPOSTOR") else { return own_world() };
-        // Learn the real rank 1's hello by posing as rank 0 of a job with the same id.
-        let hello: Vec<u8> = variable::<String>("HELLO")
-            .unwrap()
-            .split(' ')
-            .map(|byte| byte.parse().unwrap())
-            .collect();
+        // It has the job's id, but gets no challenge to answer with it.
         nix::unistd::setuid(65534.into()).unwrap();
-        assert_eq!(ask(&dial(&name).unwrap(), &hello), []);
+        is_dropped(connect(&name).unwrap());
         Ok(())
     };
-    let (name, mut eavesdropped) = (socket_name(&launch.id), only(&launch, &[1]).start(body));
-    let listener = socket::socket(
-        AddressFamily::Unix,
-        SockType::SeqPacket,
-        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
-        None,
-    )
-    .unwrap();
-    socket::bind(listener.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes()).unwrap()).unwrap();
-    socket::listen(&listener, socket::Backlog::MAXCONN).unwrap();
-    let line = eavesdropped.until(|_| socket::accept4(&listener, SockFlag::SOCK_CLOEXEC).ok());
-    let mut hello = vec![0; 2048];
-    let length = socket::recv(line.as_raw_fd(), &mut hello, MsgFlags::empty()).unwrap();
-    let hello = Vec::from_iter(hello[..length].iter().map(u8::to_string)).join(" ");
-    drop((line, listener, eavesdropped));
-
-    let mut first = only(&launch, &[0]).start(body);
+    let (name, mut first) = (socket_name(&launch.id), only(&launch, &[0]).start(body));
     until_connected(&mut first, &launch, 0);
-    only(&launch, &[1]).set("IMPOSTOR", name).set("HELLO", hello).start(body).succeeds_without(&[]);
+    only(&launch, &[1]).set("IMPOSTOR", name).start(body).succeeds_without(&[]);
     only(&launch, &[1]).start(body).succeeds_without(&[]);
     first.succeeds_without(&[]);
 }
@@ -269,4 +251,94 @@ fn a_launch_that_cannot_be_read_is_refused() {
             });
         job.succeeds_without(&[]);
     }
+}
+
+/// Version 0.1.0 wrote 32 hexadecimal digits with no newline. Rank 0 reads such a file, and rank 1
+/// has the same text in `SYMCOLL_SECRET`.
+#[test]
+#[cfg(feature = "fabric")]
+fn a_secret_file_of_the_released_version_still_works() {
+    const SECRET: &str = "00c0ffee5ec2e7f11e0123456789abcd";
+    let body = || {
+        // The first half of HMAC-SHA-256(SECRET, "\x03job\x05label"), from Python's `hmac`.
+        assert_eq!(JobId::with_secret("label")?.as_str(), "ed2cecbd2a95aa20ae42080ecd3289be");
+        own_world()
+    };
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let home = std::env::temp_dir().join(JobId::random().unwrap().as_str());
+    let launch = Launch::new(2).set("SYMCOLL_JOB", "").set("SYMCOLL_RENDEZVOUS", port);
+    let launch = launch.set("HOME", home.display());
+    let mut second = only(&launch, &[1]).set("SYMCOLL_SECRET", SECRET).start(body);
+    let file = home.join(".symcoll/secret");
+    std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+    std::fs::write(&file, SECRET).unwrap();
+    only(&launch, &[0]).set("SYMCOLL_SECRET", "").start(body).succeeds_without(&[]);
+    second.succeeds_without(&[]);
+    assert_eq!(std::fs::read_to_string(file).unwrap(), SECRET);
+    std::fs::remove_dir_all(home).unwrap();
+}
+
+/// Ranks 2 and 3 are ranks 0 and 1 of their host, and rank 3 has no room for the world team.
+#[test]
+#[cfg(feature = "fabric")]
+fn as_root_start_up_errors_across_hosts_name_world_ranks() {
+    for (name, value, message) in [
+        ("SYMCOLL_MEMORY_LIMIT", "4K", "rank 3 "),
+        ("SYMCOLL_FIRST_CALL", "9", "SYMCOLL_FIRST_CALL differs between ranks 0 and 3"),
+    ] {
+        let launch = Launch::on_hosts(&[0, 0, 1, 1]).set("NAME", name).set("VALUE", value);
+        let mut job = launch.set("MESSAGE", message).start(|| {
+            let [name, value, message] =
+                ["NAME", "VALUE", "MESSAGE"].map(|it| variable::<String>(it).unwrap());
+            let mut settings = symcoll::Settings::from_env()?;
+            settings.set(&name, if own_rank() == 3 { &value } else { "" })?;
+            fails(symcoll::init_with(&symcoll::Launcher::identity()?, settings), &[&message]);
+            Ok(())
+        });
+        job.succeeds_without(&[]);
+    }
+}
+
+/// Prints what it is given, with its level and target.
+struct Logger;
+
+impl log::Log for Logger {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        eprintln!("<{} {}> {}", record.level(), record.target(), record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+#[test]
+fn logs_go_to_standard_error_until_the_program_installs_a_logger() {
+    let mut job = Launch::new(1).set("SYMCOLL_LOG", "debug").start(|| {
+        let world = symcoll::init()?;
+        world.allreduce_in_place(&mut [1u32], Op::Sum)?;
+        log::set_logger(&Logger).unwrap();
+        log::set_max_level(log::LevelFilter::Debug);
+        world.allreduce_in_place(&mut [1u32], Op::Sum)?;
+        symcoll_core::log::line(0, format_args!("slow"));
+        symcoll_core::log::fatal(0, format_args!("broken"));
+        log::set_max_level(log::LevelFilter::Error);
+        symcoll_core::log::line(0, format_args!("filtered"));
+        Ok(())
+    });
+    job.succeeds_without(&[]);
+    let (log, expected) = (
+        job.log(0),
+        [
+            "symcoll rank 0: #1 on team \"world\"",
+            "<DEBUG symcoll> rank 0: #2 on team \"world\"",
+            "<WARN symcoll> rank 0: slow",
+            "symcoll rank 0: broken",
+            "<ERROR symcoll> rank 0: broken",
+        ],
+    );
+    assert_eq!(log.lines().count(), expected.len(), "{log}");
+    assert!(log.lines().zip(expected).all(|(line, start)| line.starts_with(start)), "{log}");
 }

@@ -155,7 +155,7 @@ impl Engine {
         let (team, signature) =
             (group.name(), self.queue.memory.entry(group.local_rank(), number).signature());
         let message = format_args!("#{number} on team \"{team}\", {signature}: {algorithm}");
-        log::line(group.world_ranks()[group.rank()], message);
+        log::debug(group.world_ranks()[group.rank()], message);
     }
 }
 

@@ -1,29 +1,29 @@
-//! When start-up stops waiting.
+//! The timeout, the interrupt check and the warning that apply to every wait during start-up.
 
 use std::time::{Duration, Instant};
 
 use super::Identity;
 use symcoll_core::{Error, RankList, Result, Settings, log};
 
-/// The longest time between two checks.
+/// The longest that a wait blocks between two checks of its deadline.
 pub const TICK: Duration = Duration::from_millis(10);
 
-/// The clock of one rank's start-up.
+/// Times one rank's start-up as a whole.
 pub struct Deadline<'a> {
     identity: &'a Identity,
     settings: &'a Settings,
     started: Instant,
     next_probe: Duration,
     has_warned: bool,
-    /// Whether rank 0 has heard of this rank. It knows who is missing, so it gets time to say.
-    pub is_linked: bool,
+    /// Added to the timeout. A connected rank outwaits the root, whose error names the missing ranks.
+    pub(super) grace: Duration,
 }
 
 impl<'a> Deadline<'a> {
     /// Starts the clock.
     pub fn new(identity: &'a Identity, settings: &'a Settings) -> Self {
-        let (started, next_probe) = (Instant::now(), Duration::ZERO);
-        Self { identity, settings, started, next_probe, has_warned: false, is_linked: false }
+        let (started, next_probe, grace) = (Instant::now(), Duration::ZERO, Duration::ZERO);
+        Self { identity, settings, started, next_probe, has_warned: false, grace }
     }
 
     /// Sleeps between two attempts, briefly at first.
@@ -31,8 +31,9 @@ impl<'a> Deadline<'a> {
         std::thread::sleep((self.started.elapsed() / 8).min(TICK));
     }
 
-    /// The checks of a wait for ranks that have no link yet, whose death would close no socket.
-    pub fn check_unlinked(&mut self, awaited: &[usize]) -> Result<()> {
+    /// [`Self::check`] for ranks that have not connected. Their exit closes no socket, so this also
+    /// looks for their tombstones.
+    pub fn check_unconnected(&mut self, awaited: &[usize]) -> Result<()> {
         if self.started.elapsed() >= self.next_probe {
             if let Some(&rank) = awaited.iter().find(|&&rank| self.identity.has_exited(rank)) {
                 return Err(Error::Startup(format!("rank {rank} exited before start-up ended")));
@@ -42,15 +43,14 @@ impl<'a> Deadline<'a> {
         self.check(awaited)
     }
 
-    /// Ends a wait that has been interrupted or has lasted too long.
+    /// Fails if the wait for `awaited` was interrupted or has timed out. Warns once if it is slow.
     pub fn check(&mut self, awaited: &[usize]) -> Result<()> {
         let (rank, waited) = (self.identity.rank(), self.started.elapsed());
         let awaited = RankList(awaited);
         if (self.settings.interrupted)() {
             return Err(Error::Startup(format!("rank {rank} was interrupted")));
         }
-        if waited > self.settings.timeout.saturating_add(Duration::from_secs(self.is_linked.into()))
-        {
+        if waited > self.settings.timeout.saturating_add(self.grace) {
             return Err(Error::Startup(format!(
                 "rank {rank} gave up after waiting {waited:.1?} for {awaited} \
                  (the timeout is set by {})",

@@ -141,7 +141,7 @@ impl Launcher {
 
     /// This process's identity: from its launcher, or else as the only rank of a new job.
     pub fn identity() -> Result<Identity> {
-        static ROUNDS: AtomicU64 = AtomicU64::new(0);
+        static WORLDS: AtomicU64 = AtomicU64::new(0);
         let Some(launcher) = Self::detect() else {
             refuse_unknown_launcher(None)?;
             return Identity::new(JobId::random()?, 0, 1);
@@ -167,7 +167,7 @@ impl Launcher {
         let mut identity = Identity::new(job, rank, size).map_err(|error| {
             Error::Setting(format!("{}={rank}, {}={size}: {error}", launcher.rank, launcher.size))
         })?;
-        identity.round = ROUNDS.fetch_add(1, Relaxed);
+        identity.instance = WORLDS.fetch_add(1, Relaxed).into();
         Ok(venue.into_iter().fold(identity, Identity::across_hosts))
     }
 

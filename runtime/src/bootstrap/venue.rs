@@ -1,22 +1,16 @@
-//! Where the ranks of a job that may span hosts meet, and the secret that admits them.
+//! Where rank 0 listens during the start-up of a job that may span hosts.
 
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::PathBuf;
 use std::str::FromStr;
-use std::{env, fs};
-
-use super::JobId;
 use symcoll_core::{Error, Result};
 
 /// Where rank 0 listens: `host` or `host:port`, with an IPv6 address in brackets if it has a port.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Venue {
-    /// With none, rank 0 leaves its address in the user's [`folder`].
+    /// Without one, rank 0 writes its address to a file in `~/.symcoll`.
     pub host: Option<String>,
-    /// With none, it takes one that follows from the job.
+    /// Without one, the port is derived from the job's name.
     pub port: Option<u16>,
-    /// What tells the job from others without giving its secret away.
+    /// The job's public name, which tells it from other jobs and does not reveal its secret.
     pub label: Option<String>,
 }
 
@@ -35,55 +29,9 @@ impl FromStr for Venue {
             Ok(port) if !host.is_empty() && !host.contains([' ', '/']) => {
                 Ok(Self { host: Some(host.into()), port: port.map(Into::into), label: None })
             }
-            _ => {
-                Err(Error::Setting(format!("expected HOST or HOST:PORT to meet at, not {text:?}")))
-            }
+            _ => Err(Error::Setting(format!("expected HOST or HOST:PORT, not {text:?}"))),
         }
     }
-}
-
-/// A folder that only this user can read, and that a shared home carries to every host.
-pub fn folder() -> io::Result<PathBuf> {
-    let home = env::home_dir().ok_or_else(|| io::Error::other("there is no home folder"))?;
-    let folder = home.join(".symcoll");
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
-}
-
-impl JobId {
-    /// The id of the job that anyone may know as `label`, made unguessable by `SYMCOLL_SECRET`, or
-    /// else by the user's secret file, which is created if need be.
-    pub fn with_secret(label: &str) -> Result<Self> {
-        let given = env::var("SYMCOLL_SECRET").ok().filter(|secret| !secret.trim().is_empty());
-        let secret = given.map_or_else(stored_secret, Ok).map_err(|error| {
-            Error::Startup(format!(
-                "cannot use ~/.symcoll/secret, and SYMCOLL_SECRET is not set: {error}"
-            ))
-        })?;
-        // The id shows in the ranks' environments, and must not give away other jobs' ids.
-        Ok(format!("{:032x}", Self::from(secret.trim().to_owned()).digest(label)).into())
-    }
-}
-
-fn stored_secret() -> io::Result<String> {
-    let file = folder()?.join("secret");
-    if !file.exists() {
-        // Of ranks that race, on any host, the first to link its draft wins.
-        let [name, secret] =
-            [JobId::random(), JobId::random()].map(|id| id.map_err(io::Error::other));
-        let draft = file.with_extension(name?.as_str());
-        let mut options = fs::File::options();
-        options
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&draft)?
-            .write_all(secret?.as_str().as_bytes())?;
-        let _ = fs::hard_link(&draft, &file);
-        fs::remove_file(draft)?;
-    }
-    Some(fs::read_to_string(file)?)
-        .filter(|secret| !secret.trim().is_empty())
-        .ok_or_else(|| io::Error::other("it is empty"))
 }
 
 /// The first host of a Slurm list such as `gpu[03-09,12]-ib,login1`.

@@ -1,225 +1,156 @@
-//! Start-up across hosts: the ranks meet at rank 0, find out which of them share a host, and connect.
+//! Start-up across hosts. The ranks bootstrap over TCP, find out which of them share a host, open
+//! their libfabric endpoints and keepalive connections, and then start each host's shared memory.
 
-mod address;
-mod gathering;
-mod listener;
-
-use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable, bytes_of};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 use symcoll_core::topology::Topology;
 use symcoll_core::{Error, Result, Settings, Transport};
-use symcoll_runtime::bootstrap::{Identity, JobId, LocalityProbe, Venue};
+use symcoll_runtime::bootstrap::{
+    Bootstrap, Connection, Identity, Listener, LocalityProbe, configured_address,
+};
 use symcoll_runtime::{Group, Placement, TeamBytes};
 
-use self::gathering::Gathering;
-use self::listener::HandshakeListener;
 use crate::keepalives::Keepalives;
 use crate::libfabric::Endpoint;
 use crate::node::Node;
 use crate::server::Handle;
 use crate::wire::Wire;
 
-/// Some networks match only this many bits of a tag.
+/// Some providers match only this many bits of a tag.
 const TAG_BITS: u32 = 48;
 
-/// How other hosts reach a rank.
+/// What other hosts need in order to reach a rank.
 #[derive(Serialize, Deserialize)]
 struct PeerInfo {
+    /// The address of its libfabric endpoint.
     endpoint: Vec<u8>,
+    /// That endpoint's wire protocol, which must be the same on every rank.
     protocol: u32,
+    /// Its libfabric version and provider, for the error if the protocols differ.
     description: String,
+    /// Where it listens for keepalive connections.
     keepalive: SocketAddr,
     pid: u32,
 }
 
-/// What opens a lifeline.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct ConnectRequest {
-    rank: u128,
-    proof: u128,
-}
-
-/// The version of libfabric, and the provider that it has for loopback.
+/// The version of libfabric, and the provider that it picks for loopback.
 pub fn describe() -> Result<String> {
     Ok(Endpoint::open(Ipv4Addr::LOCALHOST.into(), 1)?.description())
 }
 
-/// Meets the other ranks, wherever they are, and returns the team of them all.
+/// Joins a job that may span hosts, and returns its world. If all ranks turn out to share one host,
+/// libfabric is not loaded.
 pub fn join(identity: &Identity, settings: Settings, team_bytes: TeamBytes) -> Result<Arc<Group>> {
-    let (rank, size) = (identity.rank(), identity.size());
-    let loopback = Venue { host: Some(Ipv4Addr::LOCALHOST.to_string()), ..Venue::default() };
-    let mut gathering =
-        Gathering::join(identity, identity.venue().unwrap_or(&loopback), &settings)?;
-    let session = gathering.session.clone();
-    let hosts = find_hosts(&mut gathering, rank, &settings)?;
-    let placement = match hosts.count() {
-        1 => None,
-        _ => Some(connect(&mut gathering, (rank, size), &hosts, &settings)?),
-    };
-    let (host, settings) = (hosts.host(rank), settings.clone());
-    let local = Identity::new(
-        format!("{:x}", session.digest(("host", host))).into(),
-        hosts.local_rank(rank),
-        hosts.members(host).len(),
-    )?;
-    let world =
-        symcoll_runtime::join(&local, settings, placement, team_bytes).map_err(
-            |error| match error {
-                Error::Startup(cause) if hosts.count() > 1 => Error::Startup(format!(
-                    "among ranks {:?}, counted from 0: {cause}",
-                    hosts.members(host)
-                )),
-                error => error,
-            },
-        );
-    gathering.agree(world)
+    let rank = identity.rank();
+    let (mut bootstrap, address) = Bootstrap::across_hosts(identity, &settings)?;
+    let hosts = find_hosts(&mut bootstrap, rank, &settings)?;
+    let local = bootstrap.host_identity(hosts.host(rank));
+    let placement =
+        (hosts.count() > 1).then(|| connect(&mut bootstrap, rank, address, hosts, &settings));
+    let world = symcoll_runtime::join(&local, settings.clone(), placement.transpose()?, team_bytes);
+    bootstrap.agree(world)
 }
 
-/// Equal host names do not prove shared memory. Seeing each other's Unix sockets does.
-fn find_hosts(gathering: &mut Gathering, rank: usize, settings: &Settings) -> Result<Topology> {
-    let session = gathering.session.clone();
-    let shared = gathering.exchange(Ok(settings.shared().map(|setting| setting.1)))?;
-    for (index, (name, _)) in settings.shared().into_iter().enumerate() {
-        if let Some(other) = shared.iter().position(|values| values[index] != shared[0][index]) {
-            return Err(Error::Setting(format!("{name} differs between ranks 0 and {other}")));
-        }
-    }
-    let _probe = gathering.agree(
-        LocalityProbe::new(&session, rank).map_err(|error| failed(rank, "a Unix socket", error)),
-    )?;
-    let is_near = |&other: &usize| {
-        settings.transport == Transport::Auto && LocalityProbe::is_up(&session, other)
+/// Groups the ranks that can reach each other's Unix sockets. Equal host names would not prove that
+/// they can share memory.
+fn find_hosts(bootstrap: &mut Bootstrap, rank: usize, settings: &Settings) -> Result<Topology> {
+    let session = bootstrap.session();
+    let probe = bootstrap.opened("a Unix socket", LocalityProbe::new(&session, ("probe", rank)));
+    let _probe = bootstrap.agree(probe)?;
+    let is_local = |&other: &usize| {
+        settings.transport == Transport::Auto && LocalityProbe::is_up(&session, ("probe", other))
     };
-    Ok(Topology::new(gathering.exchange(Ok((0..rank).find(is_near).unwrap_or(rank)))?))
+    Ok(Topology::new(bootstrap.exchange(Ok((0..rank).find(is_local).unwrap_or(rank)))?))
 }
 
+/// Opens this rank's endpoint at `address`, unless the settings name another, and connects its peers.
 fn connect(
-    gathering: &mut Gathering,
-    (rank, size): (usize, usize),
-    hosts: &Topology,
+    bootstrap: &mut Bootstrap,
+    rank: usize,
+    address: IpAddr,
+    hosts: Topology,
     settings: &Settings,
 ) -> Result<Placement> {
-    let open = |address: IpAddr| {
-        let endpoint = Endpoint::open(address, size).map_err(|error| match error {
+    let opened = configured_address(settings).and_then(|configured| {
+        let address = configured.unwrap_or(address);
+        let endpoint = Endpoint::open(address, hosts.size()).map_err(|error| match error {
             Error::Startup(cause) => Error::Startup(format!("rank {rank}: {cause}")),
             error => error,
         })?;
-        Ok((
-            endpoint,
-            HandshakeListener::open((address, 0).into())
-                .map_err(|error| failed(rank, "a TCP port", error))?,
-        ))
-    };
-    let opened =
-        address::own(settings).map(|chosen| chosen.unwrap_or(gathering.address)).and_then(open);
-    let (mut endpoint, listener) = gathering.agree(opened)?;
-    let info = PeerInfo {
+        Ok((endpoint, bootstrap.opened("a TCP port", Listener::tcp((address, 0).into()))?))
+    });
+    let (mut endpoint, (listener, keepalive)) = bootstrap.agree(opened)?;
+    let peers = bootstrap.exchange(Ok(PeerInfo {
         endpoint: endpoint.name.clone(),
         protocol: endpoint.protocol(),
         description: endpoint.description(),
-        keepalive: listener.address,
+        keepalive,
         pid: std::process::id(),
-    };
-    let peers = gathering.exchange(Ok(info))?;
+    }))?;
     if let Some(other) = peers.iter().position(|info| info.protocol != peers[0].protocol) {
         let [one, two] = [0, other].map(|rank| &peers[rank].description);
         return Err(Error::Startup(format!(
             "rank 0 has {one}, but rank {other} has {two}: set FI_PROVIDER"
         )));
     }
-    let introduced = peers
-        .iter()
-        .enumerate()
-        .try_for_each(|(peer, info)| endpoint.introduce(peer, &info.endpoint));
-    let sockets = keepalives(gathering, rank, hosts, &peers, listener, settings)?;
-    let parts = Keepalives::new(sockets, settings.link_timeout)
-        .and_then(|keepalives| Ok((keepalives, EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?)));
-    let (keepalives, wakeup) = gathering
-        .agree(introduced.and(parts.map_err(|error| failed(rank, "its connections", error))))?;
 
-    let session = &gathering.session;
-    let wire = Wire::new(
-        endpoint,
-        rank,
-        (0..size).map(|peer| session.digest(("tag", peer)) as u64 >> (u64::BITS - TAG_BITS)),
-        settings.link_timeout,
-    );
-    let node = Node::new(
-        rank,
-        settings.clone(),
-        wire,
-        keepalives,
-        peers.iter().map(|info| info.pid).collect(),
-        wakeup,
-    );
-    Ok(Placement { rank, hosts: hosts.clone(), network: Box::new(Handle::new(node)) })
+    // Each rank opens a keepalive connection to every lower rank on another host, and then accepts
+    // those of the higher ranks. The kernel completes a connect without an accept, so none deadlocks.
+    let (session, mut sockets) = (bootstrap.session(), Vec::from_iter(peers.iter().map(|_| None)));
+    let is_remote = |peer: usize| hosts.host(peer) != hosts.host(rank);
+    let connected = peers.iter().enumerate().try_for_each(|(peer, info)| {
+        if peer < rank && is_remote(peer) {
+            let request = (rank, session.prove(("keepalive", rank, peer)));
+            let socket = TcpStream::connect_timeout(&info.keepalive, settings.link_timeout)
+                .and_then(Connection::new)
+                .and_then(|connection| connection.send(&request, None).map(|()| connection.socket));
+            let what = format!("a connection to rank {peer} at {}", info.keepalive);
+            sockets[peer] = Some(bootstrap.opened(&what, socket)?.into());
+        }
+        endpoint.introduce(peer, &info.endpoint)
+    });
+    bootstrap.agree(connected)?;
+    let higher = (rank..hosts.size()).filter(|&peer| is_remote(peer)).collect();
+    let opened =
+        accept_keepalives(bootstrap, rank, listener, higher, &mut sockets).and_then(|()| {
+            let keepalives = Keepalives::new(sockets, settings.link_timeout);
+            let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
+            Ok((
+                bootstrap.opened("its connections", keepalives)?,
+                bootstrap.opened("an eventfd", wakeup)?,
+            ))
+        });
+    let (keepalives, wakeup) = bootstrap.agree(opened)?;
+
+    let tag = |peer: usize| session.digest(("tag", peer)) as u64 >> (u64::BITS - TAG_BITS);
+    let wire = Wire::new(endpoint, rank, (0..hosts.size()).map(tag), settings.link_timeout);
+    let pids = peers.iter().map(|info| info.pid).collect();
+    let node = Node::new(rank, settings.clone(), wire, keepalives, pids, wakeup);
+    Ok(Placement { rank, hosts, network: Box::new(Handle::new(node)) })
 }
 
-/// Each rank calls the lower ones on other hosts. Their kernels answer, so nobody waits in a circle.
-fn keepalives(
-    gathering: &mut Gathering,
+/// Fills in the `sockets` of the `missing` ranks, as each connects and proves who it is.
+fn accept_keepalives(
+    bootstrap: &mut Bootstrap,
     rank: usize,
-    hosts: &Topology,
-    peers: &[PeerInfo],
-    mut listener: HandshakeListener<ConnectRequest>,
-    settings: &Settings,
-) -> Result<Vec<Option<TcpStream>>> {
-    let session: JobId = gathering.session.clone();
-    let connect_request = |from: usize, to: usize| ConnectRequest {
-        rank: from as u128,
-        proof: session.digest(("lifeline", from, to)),
-    };
-    let is_remote = |&peer: &usize| hosts.host(peer) != hosts.host(rank);
-    let mut sockets = Vec::from_iter(peers.iter().map(|_| None));
-    let call = |peer: usize| {
-        let address = peers[peer].keepalive;
-        let called =
-            TcpStream::connect_timeout(&address, settings.link_timeout).and_then(|mut socket| {
-                socket.write_all(bytes_of(&connect_request(rank, peer))).map(|()| socket)
-            });
-        sockets[peer] = Some(called.map_err(|error| {
-            failed(rank, &format!("a connection to rank {peer} at {address}"), error)
-        })?);
-        Ok(())
-    };
-    gathering.agree((0..rank).filter(is_remote).try_for_each(call))?;
-
-    let mut missing = Vec::from_iter((rank..peers.len()).filter(is_remote));
-    let mut answer = || {
-        while !missing.is_empty() {
-            gathering.deadline.check(&missing)?;
-            for (socket, heard) in listener
-                .listen(&[], missing.len())
-                .map_err(|error| failed(rank, "its connections", error))?
+    mut listener: Listener,
+    mut missing: Vec<usize>,
+    sockets: &mut [Option<TcpStream>],
+) -> Result<()> {
+    let session = bootstrap.session();
+    while !missing.is_empty() {
+        bootstrap.deadline.check(&missing)?;
+        let arrived = listener.poll(None::<()>, missing.len());
+        for (connection, (peer, proof)) in bootstrap.opened("its connections", arrived)? {
+            if let Ok(position) = missing.binary_search(&peer)
+                && session.verify(("keepalive", peer, rank), proof)
             {
-                let caller = missing
-                    .extract_if(.., |&mut peer| {
-                        bytes_of(&heard) == bytes_of(&connect_request(peer, rank))
-                    })
-                    .next();
-                caller
-                    .into_iter()
-                    .zip([socket])
-                    .for_each(|(peer, socket)| sockets[peer] = Some(socket));
+                sockets[missing.remove(position)] = Some(connection.socket.into());
             }
         }
-        Ok(())
-    };
-    let answered = answer();
-    gathering.agree(answered).map(|()| sockets)
-}
-
-fn failed(rank: usize, what: &str, error: io::Error) -> Error {
-    match error.raw_os_error() {
-        Some(nix::libc::EMFILE | nix::libc::ENFILE) => Error::Exhausted(format!(
-            "rank {rank} needs up to 2 file descriptors for each other rank: raise `ulimit -n`"
-        )),
-        _ => Error::Startup(format!("rank {rank} cannot open {what}: {error}")),
     }
+    Ok(())
 }
