@@ -13,23 +13,16 @@ fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let mut levels = Vec::from_iter(Simd::VARIANTS.iter().map(|&limit| Processor::detect(limit)));
     levels.dedup_by_key(|level| level.name());
+    let valid_pairs = |&dtype| {
+        let pairs = OpKind::VARIANTS.iter().map(move |kind| (dtype, kind));
+        pairs.filter(|&(dtype, kind)| kind.with_factor(3.0).check(dtype).is_ok())
+    };
     for processor in levels {
         let mut group = criterion.benchmark_group(processor.name());
         group.throughput(Throughput::Bytes(BYTES as u64));
-        for (&dtype, kind) in DType::VARIANTS
-            .iter()
-            .flat_map(|dtype| OpKind::VARIANTS.iter().map(move |kind| (dtype, kind)))
-        {
-            let op = kind.with_factor(3.0);
-            if op.check(dtype).is_err() {
-                continue;
-            }
-            let input = |step: usize| {
-                reference::encode(
-                    dtype,
-                    (0..BYTES / dtype.size()).map(|at| (at * step % 11) as f64),
-                )
-            };
+        for (dtype, kind) in DType::VARIANTS.iter().flat_map(valid_pairs) {
+            let (op, count) = (kind.with_factor(3.0), BYTES / dtype.size());
+            let input = |step| reference::encode(dtype, (0..count).map(|i| (i * step % 11) as f64));
             let (inputs, mut output) = ([input(3), input(7)], vec![0; BYTES]);
             let sources = &inputs.each_ref().map(|input| input.as_ptr());
             let targets = &[Target { address: output.as_mut_ptr(), streaming: false }];

@@ -1,7 +1,7 @@
 //! An allgather overlapped with a matrix product, as in a tensor-parallel layer.
 //!
 //! Each rank makes a block of the activations' rows, and needs all the blocks times its own weights.
-//! Ranks with longer sequences are later. A collective holds everyone until the last is ready; with
+//! Higher ranks take longer to make theirs. A collective makes all wait for the slowest; with
 //! `put_signal` and `wait_until_any`, a rank multiplies each block as it lands.
 
 mod stopwatch;
@@ -48,20 +48,14 @@ fn main() -> Result<()> {
         Ok(())
     })?;
 
-    // A fast rank may be one round ahead, so rounds take turns at two halves of the inbox.
+    // A fast rank may be one round ahead, so the inbox is double-buffered.
     let (inbox, arrived) = (world.window(2 * size * BLOCK)?, world.signals(size)?);
     stopwatch::time(&world, "one-sided", &expected, |round, result| {
         let place = |rank: usize| (round as usize % 2 * size + rank) * BLOCK;
         produce(me, &mut block);
+        let (word, signal) = (arrived.at(me), Signal::Set(round));
         for peer in (1..=size).map(|step| (me + step) % size) {
-            world.put_signal(
-                &inbox,
-                place(me),
-                &block,
-                arrived.at(me),
-                Signal::Set(round),
-                peer,
-            )?;
+            world.put_signal(&inbox, place(me), &block, word, signal, peer)?;
         }
         let mut handled = vec![false; size];
         while let Some(rank) = arrived.all().excluding(&handled).wait_until_any(Cmp::Ge, round)? {

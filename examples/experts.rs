@@ -1,6 +1,6 @@
 //! Mixture-of-experts dispatch and combine, with one expert on each rank.
 //!
-//! With collectives, ranks trade their counts, trade the tokens, and only then compute. With
+//! With collectives, ranks exchange their counts, then the tokens, and only then compute. With
 //! one-sided calls, `fetch_add` reserves room at an expert, `put_signal` sends a batch there, and
 //! `wait_until_some` hands the expert each batch as it lands.
 
@@ -50,17 +50,19 @@ fn with_collectives(
     team.alltoallv(work, result, &received, &sent)
 }
 
-/// A fast rank may start the next round while an expert is still in this one, so rounds take turns
-/// at two halves of the inbox.
+/// The windows of the one-sided version. A fast rank may start the next round while an expert is
+/// still in this one, so even and odd rounds use different halves of the inbox.
 struct Exchange {
     inbox: Window<f32>,
     /// How much of each half has been reserved.
     reserved: Window<u64>,
     /// By sender: where its batch is in the inbox, its length, and where the sender wants it back.
     labels: Window<u64>,
-    /// By sender, and by expert: the latest round whose batch has come, and has come back.
+    /// By sender: the latest round whose batch has arrived in the inbox.
     dispatched: Signals,
+    /// By expert: the latest round whose results have arrived in the outbox.
     returned: Signals,
+    /// This rank's tokens, as the experts send them back.
     outbox: Window<f32>,
 }
 
@@ -90,27 +92,17 @@ impl Exchange {
             let batch = routed.batch(peer);
             let slot = team.atomic(self.reserved.at(half), peer).fetch_add(batch.len() as u64)?;
             let start = half * self.inbox.len() / 2 + slot as usize;
-            team.put(
-                &self.labels,
-                3 * me,
-                &[start, batch.len(), batch.start].map(|word| word as u64),
-                peer,
-            )?;
-            team.put_signal(
-                &self.inbox,
-                start,
-                &routed.tokens[batch],
-                self.dispatched.at(me),
-                done,
-                peer,
-            )?;
+            let label = [start, batch.len(), batch.start].map(|word| word as u64);
+            team.put(&self.labels, 3 * me, &label, peer)?;
+            let tokens = &routed.tokens[batch];
+            team.put_signal(&self.inbox, start, tokens, self.dispatched.at(me), done, peer)?;
         }
 
         // This rank's own tokens need not travel.
         result[routed.batch(me)].copy_from_slice(&routed.tokens[routed.batch(me)]);
         expert(me, &mut result[routed.batch(me)]);
 
-        as_they_land(&self.dispatched, me, round, |sender| {
+        on_arrival(&self.dispatched, me, round, |sender| {
             let mut label = [0; 3];
             self.labels.read(3 * sender, &mut label)?;
             let [start, length, home] = label.map(|word| word as usize);
@@ -119,14 +111,14 @@ impl Exchange {
             team.put_signal(&self.outbox, home, &work[..length], self.returned.at(me), done, sender)
         })?;
         team.atomic(self.reserved.at(half), me).store(0)?;
-        as_they_land(&self.returned, me, round, |expert| {
+        on_arrival(&self.returned, me, round, |expert| {
             self.outbox.read(routed.bounds[expert], &mut result[routed.batch(expert)])
         })
     }
 }
 
 /// Calls `handle` with each other rank, as its signal reaches `round`.
-fn as_they_land(
+fn on_arrival(
     signals: &Signals,
     me: usize,
     round: u64,

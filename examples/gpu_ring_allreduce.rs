@@ -20,11 +20,8 @@ fn main() -> Result<()> {
     let (inbox, arrived) =
         (team.symmetric(DType::F32, 2 * COUNT)?, team.symmetric(DType::U64, BLOCKS)?);
     let input = |rank: usize, index: usize| ((rank + 1) * (index % 13)) as f32;
-    team.upload(
-        data.all(),
-        &Vec::from_iter((0..COUNT).map(|index| input(team.rank(), index))),
-        &stream,
-    )?;
+    let own = Vec::from_iter((0..COUNT).map(|index| input(team.rank(), index)));
+    team.upload(data.all(), &own, &stream)?;
 
     let context = team.context();
     let words =

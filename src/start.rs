@@ -62,23 +62,18 @@ pub fn run_threads<R: Send>(
     let tombstones = Mutex::new(Vec::new());
     let mark_exited = |rank| lock(&tombstones).extend(LocalityProbe::tombstone(&job, rank));
     thread::scope(|scope| {
-        let start = |identity: &Identity| {
-            let (number, identity, settings, rank) =
-                (identity.rank(), identity.clone(), settings.clone(), &rank);
+        let start = |identity: Identity| {
+            let (number, settings, rank) = (identity.rank(), settings.clone(), &rank);
+            let join = move || init_with(&identity, settings).inspect_err(|_| mark_exited(number));
             thread::Builder::new()
                 .name(format!("rank {number}"))
-                .spawn_scoped(scope, move || {
-                    rank(init_with(&identity, settings).inspect_err(|_| mark_exited(number))?)
-                })
+                .spawn_scoped(scope, move || rank(join()?))
                 .inspect_err(|_| mark_exited(number))
                 .map_err(|error| Error::Exhausted(format!("cannot start {size} threads: {error}")))
         };
-        let threads = identities.iter().map(start).collect::<Result<Vec<_>>>()?;
-        let outcomes = Vec::from_iter(threads.into_iter().map(|thread| thread.join()));
-        let results: Vec<_> = outcomes
-            .into_iter()
-            .collect::<Result<_, _>>()
-            .unwrap_or_else(|panic| resume_unwind(panic));
-        results.into_iter().collect()
+        let threads = identities.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+        // A rank's panic takes precedence over the errors that it caused on the other ranks.
+        let joined = threads.into_iter().map(|it| it.join().unwrap_or_else(|it| resume_unwind(it)));
+        Vec::from_iter(joined).into_iter().collect()
     })
 }

@@ -1,5 +1,11 @@
-/* The time, and the order of samples. */
+/* What the two C benchmarks share: the standard headers, the clock, and the order of samples. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <time.h>
+
+enum { SAMPLES = 15 };
 
 static double now_us(void) {
     struct timespec t;

@@ -7,7 +7,7 @@ use symcoll_collectives::check::{Cost, Scenario, cases, prove};
 use symcoll_core::CallKind;
 use symcoll_core::topology::Topology;
 
-use crate::Outcome;
+use crate::common::{Outcome, ranks};
 
 /// Across hosts, the bytes in the longer buffer of the call whose traffic is shown.
 const LONG: usize = 16 << 20;
@@ -24,7 +24,7 @@ collective        rounds   bound         bytes         bound";
 #[group(required = true, multiple = false)]
 pub struct Arguments {
     /// The number of ranks, on one host
-    #[arg(long, value_parser = crate::ranks)]
+    #[arg(long, value_parser = ranks)]
     ranks: Option<usize>,
     /// Hosts and their ranks, such as 128x8 or 1+3
     #[arg(long, value_parser = layout)]
@@ -34,58 +34,43 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Outcome {
     let one_host = || Topology::new(vec![0; arguments.ranks.unwrap_or(1)]);
     let (hosts, mut out) = (&arguments.hosts.clone().unwrap_or_else(one_host), stdout().lock());
-    writeln!(
-        out,
-        "# {} ranks on {} hosts. {}",
-        hosts.size(),
-        hosts.count(),
-        if hosts.count() > 1 { HOSTS } else { RANKS }
-    )?;
-    let mut proofs = 0;
+    let (size, legend) = (hosts.size(), if hosts.count() > 1 { HOSTS } else { RANKS });
+    writeln!(out, "# {size} ranks on {} hosts. {legend}", hosts.count())?;
+    let mut total = 0;
     for case in cases(hosts) {
         let costs = case.sequences.iter().map(|calls| prove(hosts, calls));
         let (costs, name) = (costs.collect::<Result<Vec<_>, _>>()?, case.name);
         let (Cost { steps, signals, bytes, .. }, call) = (costs[0], case.sequences[0][0]);
-        proofs += costs.len();
+        let proofs = costs.len();
+        total += proofs;
         if let Some(algorithm) = case.algorithm {
             let (count, bound) = (call.count, call.lower_bound(hosts));
-            writeln!(
-                out,
-                "{name:<16} {algorithm:<9} {:>6} {count:>9} {steps:>7} {signals:>8} {bytes:>13} {bound:>13}",
-                costs.len()
-            )?;
+            write!(out, "{name:<16} {algorithm:<9} {proofs:>6} {count:>9} ")?;
+            writeln!(out, "{steps:>7} {signals:>8} {bytes:>13} {bound:>13}")?;
         } else if hosts.count() == 1 {
-            writeln!(out, "{name:<26} {:>6}", costs.len())?;
+            writeln!(out, "{name:<26} {proofs:>6}")?;
         } else if call.kind != CallKind::Barrier && !name.ends_with('v') {
-            let count =
-                LONG / size_of::<f32>() / if call.kind.has_blocks() { hosts.size() } else { 1 };
-            let (long, depth) =
-                (Scenario::new(call.kind, count), hosts.count().next_power_of_two().ilog2());
-            let (rounds, bytes) = (
-                prove(hosts, &[Scenario::new(call.kind, 1)])?.rounds,
-                prove(hosts, &[long])?.bytes,
-            );
-            writeln!(
-                out,
-                "{name:<16} {rounds:>7} {depth:>7} {bytes:>13} {:>13}",
-                long.lower_bound(hosts)
-            )?;
+            let blocks = if call.kind.has_blocks() { size } else { 1 };
+            let long = Scenario::new(call.kind, LONG / size_of::<f32>() / blocks);
+            let rounds = prove(hosts, &[Scenario::new(call.kind, 1)])?.rounds;
+            let depth = hosts.count().next_power_of_two().ilog2();
+            let (bytes, bound) = (prove(hosts, &[long])?.bytes, long.lower_bound(hosts));
+            writeln!(out, "{name:<16} {rounds:>7} {depth:>7} {bytes:>13} {bound:>13}")?;
         }
     }
-    writeln!(out, "{proofs} sequences proved: no deadlock, no race, every contribution in order")?;
+    writeln!(out, "{total} sequences proved: no deadlock, no race, every contribution in order")?;
     Ok(0)
 }
 
+/// Parses terms joined by `+`. Each is `HOSTSxRANKS`, or just `RANKS` for one host.
 fn layout(text: &str) -> Result<Topology, String> {
     let mut sizes = Vec::new();
     for term in text.to_lowercase().split('+') {
-        let (hosts, ranks) = term.split_once('x').unwrap_or(("1", term));
-        sizes.extend(std::iter::repeat_n(crate::ranks(ranks.trim())?, crate::ranks(hosts.trim())?));
+        let (hosts, each) = term.split_once('x').unwrap_or(("1", term));
+        sizes.extend(std::iter::repeat_n(ranks(each)?, ranks(hosts)?));
     }
     if sizes.len() < 2 || sizes.iter().sum::<usize>() > MAX_RANKS {
         return Err(format!("expected 2 or more hosts, and up to {MAX_RANKS} ranks in all"));
     }
-    Ok(Topology::new(
-        sizes.into_iter().enumerate().flat_map(|(host, ranks)| std::iter::repeat_n(host, ranks)),
-    ))
+    Ok(Topology::new(sizes.into_iter().enumerate().flat_map(|(host, each)| vec![host; each])))
 }

@@ -1,4 +1,4 @@
-//! The system calls that prepare for a rank's process.
+//! The unsafe system calls that `symcoll run` needs to start ranks.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -8,12 +8,13 @@ use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, getpid, getppid};
 
-/// Has `command` run on `cores`, with no signal blocked, and die if this process does.
+/// Makes `command` run on `cores` with no signal blocked, and be killed if the launcher dies.
 pub fn prepare(command: &mut Command, cores: Option<CpuSet>) {
     let launcher = getpid();
     let prepare = move || {
         SigSet::empty().thread_set_mask()?;
         set_pdeathsig(Signal::SIGKILL)?;
+        // The launcher may have died before the line above.
         if getppid() != launcher {
             return Err(nix::Error::ESRCH.into());
         }
@@ -23,7 +24,7 @@ pub fn prepare(command: &mut Command, cores: Option<CpuSet>) {
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Undoes an inherited wish to ignore SIGCHLD, under which the kernel would discard exit statuses.
+/// Restores SIGCHLD's default action. If it was inherited as ignored, the kernel discards exit statuses.
 pub fn expect_exits() -> nix::Result<()> {
     // SAFETY: the default action is no handler.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)

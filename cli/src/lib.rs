@@ -6,15 +6,13 @@ mod bench;
 mod check;
 #[allow(unsafe_code)]
 mod child;
+mod common;
 mod doctor;
 mod run;
 
 use std::ffi::OsString;
 
 use clap::Parser;
-
-/// An exit status, or a message to end with.
-type Outcome = Result<u8, Box<dyn std::error::Error>>;
 
 /// Collective communication on symmetric memory
 #[derive(Parser)]
@@ -30,7 +28,8 @@ enum Command {
     Doctor,
 }
 
-/// Runs the command with `arguments`, and returns its exit status. `this` starts it again.
+/// Runs the command with `arguments`, and returns its exit status. `this` is the command line that
+/// starts another copy of it, such as `python -m symcoll`.
 pub fn main(this: &[OsString], arguments: Vec<OsString>) -> u8 {
     let named = std::iter::once("symcoll".into()).chain(arguments.iter().cloned());
     let outcome = match Command::try_parse_from(named) {
@@ -44,11 +43,4 @@ pub fn main(this: &[OsString], arguments: Vec<OsString>) -> u8 {
         eprintln!("symcoll: {error}");
         1
     })
-}
-
-/// Reads a number of ranks.
-fn ranks(text: &str) -> Result<usize, String> {
-    const MOST: usize = symcoll::limits::MAX_RANKS;
-    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MOST).contains(ranks));
-    ranks.ok_or_else(|| format!("expected a whole number from 1 to {MOST}"))
 }

@@ -1,6 +1,5 @@
-//! `symcoll run`: starts ranks, and watches over them.
+//! `symcoll run`: starts this host's ranks, forwards signals to them, and ends them all if one fails.
 
-use std::error::Error;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
@@ -9,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::CpuSet;
-use nix::sys::signal::Signal::{
-    self, SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
-};
+use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigSet, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
@@ -20,18 +17,20 @@ use symcoll::{JobId, Venue};
 use symcoll_runtime::bootstrap::LocalityProbe;
 use symcoll_runtime::host::cores;
 
-use crate::{Outcome, child};
+use crate::child;
+use crate::common::{Outcome, ranks};
 
-/// After a failure the others get this long to report it, and as long again to obey SIGTERM.
+/// After a rank fails, the others get this long to report it before SIGTERM, and as long again
+/// before SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Default)]
 pub struct Arguments {
     /// The number of ranks on this host
-    #[arg(short = 'n', long, value_parser = crate::ranks)]
+    #[arg(short = 'n', long, value_parser = ranks)]
     pub ranks: usize,
     /// The number of hosts, each of which runs this command
-    #[arg(long, value_parser = crate::ranks, requires_all = ["node_rank", "rendezvous"])]
+    #[arg(long, value_parser = ranks, requires_all = ["node_rank", "rendezvous"])]
     pub nodes: Option<usize>,
     /// This host's number, from 0
     #[arg(long, requires = "nodes")]
@@ -61,7 +60,8 @@ impl Running {
         }
     }
 
-    /// The ranks that have ended, with those that were killed first: they are the likelier cause.
+    /// Removes the ranks that have ended, and returns each with its pid and status. Those that a
+    /// signal killed come first, as they more likely caused the other failures.
     fn reap(&mut self) -> Vec<(usize, u32, ExitStatus)> {
         let mut ended = Vec::new();
         self.0.retain_mut(|(rank, child)| {
@@ -93,11 +93,11 @@ pub fn main(arguments: &Arguments) -> Outcome {
     let (mut first_failure, mut tombstones) = (None, Vec::new());
     let mut escalation = [(GRACE, SIGTERM), (2 * GRACE, SIGKILL)].into_iter().peekable();
     while !running.0.is_empty() {
-        // An interrupted poll only brings the next look forward.
+        // If the poll is interrupted, the checks below merely run early.
         let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], 100u8);
         while let Some(received) = signals.read_signal()? {
             let signal = Signal::try_from(received.ssi_signo as i32)?;
-            // A terminal sends its keys' signals to the ranks itself.
+            // A terminal sends Ctrl-C and its like to the whole process group, ranks included.
             let is_typed = received.ssi_code == nix::libc::SI_KERNEL && signal != SIGHUP;
             if signal != SIGCHLD && !is_typed {
                 running.signal(signal);
@@ -120,50 +120,45 @@ pub fn main(arguments: &Arguments) -> Outcome {
     Ok(first_failure.map_or(0, |(code, _)| code))
 }
 
-/// Hosts cannot pass each other a random id, so theirs follows from the user's secret.
+/// On one host the id is random. Launchers on several hosts never talk to each other, so each derives
+/// the same id from the user's secret and the rendezvous port.
 fn job_id(
     &Arguments { ranks, nodes, node_rank, ref rendezvous, .. }: &Arguments,
-) -> Result<JobId, Box<dyn Error>> {
+) -> Outcome<JobId> {
     let Some(((nodes, node_rank), venue)) = nodes.zip(node_rank).zip(rendezvous.as_ref()) else {
         return Ok(JobId::random()?);
     };
     if node_rank >= nodes || nodes * ranks > MAX_RANKS {
-        return Err(format!(
-            "--node-rank must be below --nodes, and a job has up to {MAX_RANKS} ranks"
-        )
-        .into());
+        Err(format!("--node-rank must be below --nodes, and a job has up to {MAX_RANKS} ranks"))?;
     }
     let port = venue.parse::<Venue>()?.port.ok_or("--rendezvous needs a port: HOST:PORT")?;
     Ok(JobId::with_secret(&format!("symcoll run {port}"))?)
 }
 
-fn start(arguments: &Arguments, job: &JobId) -> Result<Running, String> {
+/// Starts the ranks. If there are enough cores, each is bound to an equal share of adjacent ones.
+fn start(arguments: &Arguments, job: &JobId) -> Outcome<Running> {
     let Arguments { ranks, command: words, .. } = arguments;
     let cores = if arguments.no_bind { Vec::new() } else { cores::by_neighbourhood() };
-    let (first, size) =
-        (arguments.node_rank.unwrap_or(0) * ranks, arguments.nodes.unwrap_or(1) * ranks);
+    let first = arguments.node_rank.unwrap_or(0) * ranks;
+    let size = arguments.nodes.unwrap_or(1) * ranks;
     let mut running = Running(Vec::new());
     for rank in 0..*ranks {
         let own = &cores[cores.len() * rank / ranks..cores.len() * (rank + 1) / ranks];
         let mut mask = CpuSet::new();
-        own.iter().try_for_each(|&core| mask.set(core)).map_err(|error| error.to_string())?;
+        own.iter().try_for_each(|&core| mask.set(core))?;
 
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-        command.env("SYMCOLL_JOB", job.as_str());
-        command
-            .env("SYMCOLL_RANK", (first + rank).to_string())
-            .env("SYMCOLL_SIZE", size.to_string());
+        command.env("SYMCOLL_JOB", job.as_str()).env("SYMCOLL_SIZE", size.to_string());
+        command.env("SYMCOLL_RANK", (first + rank).to_string());
         match &arguments.rendezvous {
             Some(venue) => command.env("SYMCOLL_RENDEZVOUS", venue),
-            // That of a job around this one does not apply.
+            // An enclosing job's rendezvous address does not apply to this one.
             None => command.env_remove("SYMCOLL_RENDEZVOUS"),
         };
         child::prepare(&mut command, (cores.len() >= *ranks).then_some(mask));
-        let child = command
-            .spawn()
-            .map_err(|error| format!("cannot start {}: {error}", words[0].display()))?;
-        running.0.push((first + rank, child));
+        let failed = |error| format!("cannot start {}: {error}", words[0].display());
+        running.0.push((first + rank, command.spawn().map_err(failed)?));
     }
     Ok(running)
 }

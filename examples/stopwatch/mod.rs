@@ -1,4 +1,4 @@
-//! Times two ways to the same result.
+//! Timing for the examples that compare a collective with its one-sided version.
 
 use std::time::Instant;
 

@@ -27,10 +27,8 @@ pub trait Network: Send + Sync {
     fn expect_exit(&self);
 }
 
-/// A rank's position in a job that spans hosts.
+/// What a rank has in addition when its job spans hosts.
 pub struct Placement {
-    /// Its rank in the world.
-    pub rank: usize,
     /// The world's hosts.
     pub hosts: Topology,
     /// Its link to the others.
@@ -142,7 +140,7 @@ impl Group {
         let group = Arc::new_cyclic(|group| {
             let placement =
                 world.placement.as_ref().filter(|_| block.local_size() < world_ranks.len());
-            let span = placement.map(|Placement { hosts, network, .. }| {
+            let span = placement.map(|Placement { hosts, network }| {
                 let hosts = Topology::new(world_ranks.iter().map(|&member| hosts.host(member)));
                 Box::new(Span {
                     hosts,

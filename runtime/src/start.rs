@@ -17,8 +17,8 @@ use crate::process::ProcessEntry;
 use crate::wait_policy::WaitPolicy;
 use crate::{Group, Job, Placement, TeamBytes, Waker};
 
-/// Joins the job's other ranks on this host, and returns the world. Without a `placement`, that is
-/// all of its ranks.
+/// Joins the job's other ranks on this host, and returns the world. A job that spans hosts passes a
+/// `placement`, which says which ranks those are.
 #[allow(unsafe_code)]
 pub fn join(
     identity: &Identity,

@@ -14,59 +14,38 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use symcoll::{DType, Launcher, Op, Settings, Team};
+use symcoll::{Launcher, Settings, Team};
 
 pub use self::arguments::Arguments;
-use self::arguments::{Backend, Mode, Operation};
-use self::report::{Measurement, Report};
-use crate::{Outcome, run};
+use self::arguments::{Backend, Case};
+use self::collective::{CollectiveTrial, allocate};
+use self::report::Report;
+use self::timing::{Measurement, measure};
+use crate::common::Outcome;
+use crate::run;
 
-/// One line of the report.
-#[derive(Clone, Copy)]
-struct Case {
-    operation: Operation,
-    dtype: DType,
-    op: Option<Op>,
-    /// The size asked for.
-    bytes: usize,
-    root: Option<usize>,
-}
-
-/// NVIDIA's driver runs only this many streams side by side, and reads it as it starts.
+/// The number of streams that NVIDIA's driver runs side by side. It reads this when it is loaded.
 const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
-/// `command` runs this same benchmark.
+/// Runs one rank if a launcher started this process. Otherwise it starts all ranks itself, with
+/// `command`, which is the command line of this same benchmark.
 pub fn main(arguments: &Arguments, command: &[OsString]) -> Outcome {
-    let (cases, mode, settings) = (cases(arguments)?, arguments.mode()?, Settings::from_env()?);
-    let rank = |world: Team| -> Result<(), String> {
-        check_root(arguments, world.size())?;
-        if let Some(ranks) = arguments.ranks.filter(|&ranks| ranks != world.size()) {
-            return Err(format!("--ranks is {ranks}, but the launcher started {}", world.size()));
-        }
-        let wrong = sweep(&world, arguments, mode, &cases).map_err(|error| error.to_string())?;
-        let is_reporter = world.rank() == 0;
-        world.close().map_err(|error| error.to_string())?;
-        if wrong > 0 && is_reporter { Err(format!("{wrong} elements were wrong")) } else { Ok(()) }
-    };
+    let (lines, settings) = (arguments.lines()?, Settings::from_env()?);
     if Launcher::detect().is_some() {
-        return Ok(rank(symcoll::init()?).map(|()| 0)?);
+        return run_rank(symcoll::init()?, arguments, &lines);
     }
     let ranks = arguments.ranks.unwrap_or(2);
     check_root(arguments, ranks)?;
     report::check_plot(arguments)?;
-    match arguments.backend {
-        Backend::Cpu | Backend::Acl => {
-            run::main(&run::Arguments { ranks, command: command.to_vec(), ..Default::default() })
-        }
-        _ if std::env::var_os(CONNECTIONS).is_none() => {
-            Err(Command::new(&command[0]).args(&command[1..]).env(CONNECTIONS, "32").exec().into())
-        }
-        // Processes that share a GPU take turns on it. Threads do not.
-        _ => Ok(symcoll::run_threads(ranks, settings, |world| Ok(rank(world)))?
-            .into_iter()
-            .collect::<Result<(), _>>()
-            .map(|()| 0)?),
+    if matches!(arguments.backend, Backend::Cpu | Backend::Acl) {
+        return run::main(&run::Arguments { ranks, command: command.into(), ..Default::default() });
     }
+    if std::env::var_os(CONNECTIONS).is_none() {
+        Err(Command::new(&command[0]).args(&command[1..]).env(CONNECTIONS, "32").exec())?;
+    }
+    // The ranks are threads, because processes that share a GPU are time-sliced on it.
+    let rank = |world| Ok(run_rank(world, arguments, &lines).map_err(|error| error.to_string()));
+    Ok(symcoll::run_threads(ranks, settings, rank)?.into_iter().sum::<Result<u8, _>>()?)
 }
 
 fn check_root(arguments: &Arguments, ranks: usize) -> Result<(), String> {
@@ -74,66 +53,46 @@ fn check_root(arguments: &Arguments, ranks: usize) -> Result<(), String> {
     stray.map_or(Ok(()), |root| Err(format!("-r {root}: there is no such rank among {ranks}")))
 }
 
-fn cases(arguments: &Arguments) -> Result<Vec<Case>, String> {
-    let mut cases = Vec::new();
-    for &operation in &arguments.op {
-        if arguments.backend.device().is_some() && !device::supports(operation) {
-            return Err(format!("--backend {} cannot time {operation}", arguments.backend));
-        }
-        let sizes = match operation {
-            Operation::Barrier => vec![0],
-            Operation::FetchAdd => vec![8],
-            _ => arguments.sizes()?,
-        };
-        let root = arguments.root.filter(|_| operation.has_root());
-        for (dtype, op) in arguments.variants(operation)? {
-            cases.extend(sizes.iter().map(|&bytes| Case { operation, dtype, op, bytes, root }));
-        }
+/// Runs one rank of the benchmark. Rank 0 fails if any rank had a wrong result.
+fn run_rank(world: Team, arguments: &Arguments, lines: &[Vec<Case>]) -> Outcome {
+    check_root(arguments, world.size())?;
+    if let Some(ranks) = arguments.ranks.filter(|&ranks| ranks != world.size()) {
+        Err(format!("--ranks is {ranks}, but the launcher started {}", world.size()))?;
     }
-    Ok(cases)
+    let wrong = sweep(&world, arguments, lines)?;
+    world.close()?;
+    if wrong > 0 { Err(format!("{wrong} elements were wrong").into()) } else { Ok(0) }
 }
 
-/// Measures and prints every case, and returns how many elements were wrong.
-fn sweep(
-    world: &Team,
-    arguments: &Arguments,
-    mode: Mode,
-    cases: &[Case],
-) -> Result<u64, Box<dyn std::error::Error>> {
-    let most = |is_primitive: bool| {
-        let sized =
-            cases.iter().filter(|case| primitive::is_primitive(case.operation) == is_primitive);
-        sized.map(|case| case.bytes).max().unwrap_or(0)
+/// Measures every case, in buffers that are allocated once. Rank 0 prints the report, and returns how
+/// many elements were wrong.
+fn sweep(world: &Team, arguments: &Arguments, lines: &[Vec<Case>]) -> Outcome<u64> {
+    let measure_all = |measure: &mut dyn FnMut(Case) -> symcoll::Result<Measurement>| {
+        let start = || Report::start(arguments, lines[0][0].mode, world.size(), lines.len() as u64);
+        let mut report = (world.rank() == 0).then(start).transpose()?;
+        for line in lines {
+            let forms = line.iter().map(|&case| measure(case)).collect::<Result<Vec<_>, _>>()?;
+            report.iter_mut().try_for_each(|report| report.add(&forms))?;
+        }
+        report.map_or(Ok(0), Report::finish)
     };
-    let mut measure: Box<dyn FnMut(Case) -> symcoll::Result<Vec<Measurement>>> =
-        match arguments.backend.device() {
-            Some(backend) => {
-                let device = device::Workspace::new(
-                    world,
-                    backend,
-                    arguments.memory,
-                    most(false).max(most(true)),
-                )?;
-                Box::new(move |case| device.measure(world, arguments, mode, case))
-            }
-            None => {
-                let mut buffers = collective::Workspace::new(world, arguments.memory, most(false))?;
-                let mut windows = primitive::Workspace::new(world, most(true))?;
-                Box::new(move |case| match primitive::is_primitive(case.operation) {
-                    true => Ok(vec![windows.measure(world, arguments, case)?]),
-                    false => buffers.measure(world, arguments, case),
-                })
-            }
-        };
-    let mut report = (world.rank() == 0)
-        .then(|| Report::start(arguments, mode, world.size(), cases.len()))
-        .transpose()?;
-    let mut wrong = 0;
-    for &case in cases {
-        let forms = measure(case)?;
-        wrong += forms.iter().filter_map(|form| form.wrong).sum::<u64>();
-        report.iter_mut().try_for_each(|report| report.add(case, &forms))?;
+    let [collectives, primitives] = [false, true].map(|is_primitive| {
+        let cases = lines.iter().filter(|line| line[0].operation.is_primitive() == is_primitive);
+        cases.map(|line| line[0].bytes).max().unwrap_or(0)
+    });
+    let Arguments { backend, memory, .. } = *arguments;
+    if backend != Backend::Cpu {
+        let bytes = collectives.max(primitives);
+        let device = device::Workspace::new(world, backend.to_string().parse()?, memory, bytes)?;
+        return measure_all(&mut |case| {
+            measure(world, arguments, case, device.trial(world, case)?)
+        });
     }
-    report.map(Report::finish).transpose()?;
-    Ok(wrong)
+    let mut buffers =
+        [allocate(world, memory, collectives)?, allocate(world, memory, collectives)?];
+    let mut windows = primitive::Workspace::new(world, primitives)?;
+    measure_all(&mut |case| match case.operation.is_primitive() {
+        true => windows.measure(world, arguments, case),
+        false => measure(world, arguments, case, CollectiveTrial::new(world, case, &mut buffers)?),
+    })
 }

@@ -6,10 +6,10 @@ use fearless_simd::{Level, dispatch};
 use symcoll::{DType, Op};
 use symcoll_core::reference::{self, Order};
 
-/// Elements after which a pattern repeats. It is prime, so no tile or block is a multiple of it.
+/// Elements after which a pattern repeats. It is prime, so a misplaced chunk or block does not match.
 const PERIOD: usize = 1021;
 
-/// An endless row of elements.
+/// A periodic sequence of elements, so that a buffer of any size is verified without a second copy.
 pub struct Pattern {
     dtype: DType,
     /// Two periods, so that one whole period starts at every phase.
@@ -26,17 +26,10 @@ impl Pattern {
 
     /// The reduction of the inputs of `ranks`. Without an operator there is one rank.
     pub fn result(dtype: DType, op: Option<Op>, ranks: Range<usize>, order: &Order) -> Self {
-        let mut inputs = Vec::from_iter(ranks.map(|rank| Self::input(dtype, rank).bytes));
-        let bytes = match op {
-            Some(op) => reference::reduce_in(
-                order,
-                dtype,
-                op,
-                &Vec::from_iter(inputs.iter().map(Vec::as_slice)),
-            ),
-            None => inputs.swap_remove(0),
-        };
-        Self { dtype, bytes }
+        let Some(op) = op else { return Self::input(dtype, ranks.start) };
+        let inputs = Vec::from_iter(ranks.map(|rank| Self::input(dtype, rank).bytes));
+        let inputs = Vec::from_iter(inputs.iter().map(Vec::as_slice));
+        Self { dtype, bytes: reference::reduce_in(order, dtype, op, &inputs) }
     }
 
     pub fn write(&self, buffer: &mut [u8]) {
@@ -49,8 +42,7 @@ impl Pattern {
     pub fn count_wrong(&self, buffer: &[u8], offset: usize) -> usize {
         let period = self.bytes.len() / 2;
         let expected = &self.bytes[offset % period..];
-        let wrong =
-            |chunk: &[u8]| reference::differences(self.dtype, chunk, &expected[..chunk.len()]);
+        let wrong = |part: &[u8]| reference::differences(self.dtype, part, &expected[..part.len()]);
         buffer.chunks(period).map(wrong).sum()
     }
 }

@@ -1,10 +1,12 @@
 //! Draws latency and bandwidth against size, as SVG.
 
-use std::error::Error;
-
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use serde_json::Value;
+
+use crate::common::Outcome;
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 7] = [
@@ -18,9 +20,9 @@ const COLOURS: [RGBColor; 7] = [
 ];
 
 /// The chart of a report's rows. It has one curve for each operation, type and operator, out of place.
-pub fn draw(title: &str, rows: &[Value]) -> Result<String, Box<dyn Error>> {
-    let rows =
-        Vec::from_iter(rows.iter().filter(|row| row["in_place"] == false && row["count"] != 0));
+pub fn draw(title: &str, rows: &[Value]) -> Outcome<String> {
+    let is_drawn = |row: &&Value| row["in_place"] == false && row["count"] != 0;
+    let rows = Vec::from_iter(rows.iter().filter(is_drawn));
     if rows.is_empty() {
         return Err("--plot needs an operation with a size".into());
     }
@@ -42,13 +44,8 @@ fn name(row: &Value) -> String {
         .join(" ")
 }
 
-/// Both axes are logarithmic.
-fn panel(
-    area: &DrawingArea<SVGBackend, Shift>,
-    curves: &[&[&Value]],
-    column: &str,
-    label: &str,
-) -> Result<(), Box<dyn Error>> {
+/// Draws `column` against size. Both axes are logarithmic.
+fn panel(area: &Area, curves: &[&[&Value]], column: &str, label: &str) -> Outcome<()> {
     let number = |row: &Value, column: &str| row[column].as_f64().unwrap_or(0.0).max(1e-4);
     let span = |column| {
         let values = curves.iter().copied().flatten().map(|row| number(row, column));

@@ -1,132 +1,112 @@
-//! Times and verifies the one-sided calls, between the first rank and the last. They are always
-//! timed back to back, and a put_signal is half of a round trip.
+//! Times and verifies the barrier, and the one-sided calls from the first rank to the last, on the
+//! CPU. Whatever the mode, the calls run back to back. A put_signal is half of a round trip.
+
+use std::time::{Duration, Instant};
 
 use symcoll::{Cmp, Result, Signal, Signals, Team, Window};
 
-use super::arguments::{Mode, Operation};
-use super::collective::private;
+use super::arguments::Operation::{Barrier, FetchAdd, Get, Put, PutSignal};
+use super::arguments::{Arguments, Case};
 use super::pattern::Pattern;
-use super::report::Measurement;
-use super::timing::{self, Workload};
-use super::{Arguments, Case};
+use super::timing::{self, Measurement, Trial};
 
-/// The words of `Workspace::words`, a cache line or more apart.
+/// Indices into `Workspace::words`. The two that are timed are in different cache lines.
 const ARRIVED: usize = 0;
+const IN_BARRIER: usize = 1;
 const COUNTER: usize = 16;
 
-pub fn is_primitive(operation: Operation) -> bool {
-    use Operation::*;
-    matches!(operation, Put | Get | PutSignal | FetchAdd | Barrier)
-}
-
+/// What all cases use on one rank.
 pub struct Workspace {
     window: Window<u8>,
     words: Signals,
     local: Vec<u8>,
-    /// Round trips and additions so far.
+    /// The put_signal round trips so far.
     rounds: u64,
+    /// The fetch_adds so far.
     added: u64,
 }
 
-struct Trial<'a> {
+struct PrimitiveTrial<'a> {
     world: &'a Team,
     space: &'a mut Workspace,
     case: Case,
     bytes: usize,
-    /// What the latest fetch_add returned, less what it should have.
-    drift: u64,
+    /// Whether the latest fetch_add returned a wrong value.
+    has_miscounted: bool,
 }
 
 impl Workspace {
     pub fn new(world: &Team, bytes: usize) -> Result<Self> {
         let (window, words) = (world.window(bytes)?, world.signals(COUNTER + 1)?);
-        Ok(Self { window, words, local: private(bytes)?, rounds: 0, added: 0 })
+        Ok(Self { window, words, local: symcoll_core::zeroed(bytes)?, rounds: 0, added: 0 })
     }
 
-    pub fn measure(
-        &mut self,
-        world: &Team,
-        arguments: &Arguments,
-        case: Case,
-    ) -> Result<Measurement> {
-        let bytes = case.bytes / case.dtype.size() * case.dtype.size();
-        let mut trial = Trial { world, space: self, case, bytes, drift: 0 };
-        let legs =
-            if case.operation == Operation::PutSignal && world.size() > 1 { 2.0 } else { 1.0 };
-        let time_us = timing::measure(world, arguments, Mode::Loop, &mut trial)? / legs;
-        let wrong = timing::verify(world, arguments, |_| trial.count_wrong())?;
-        Ok(Measurement { in_place: false, bytes, time_us, wrong })
+    pub fn measure(&mut self, world: &Team, flags: &Arguments, case: Case) -> Result<Measurement> {
+        let bytes = case.used_bytes(world.size());
+        let trial = PrimitiveTrial { world, space: self, case, bytes, has_miscounted: false };
+        let measured = timing::measure(world, flags, case, trial)?;
+        let legs = if case.operation == PutSignal && world.size() > 1 { 2.0 } else { 1.0 };
+        Ok(Measurement { time_us: measured.time_us / legs, ..measured })
     }
 }
 
-impl Trial<'_> {
-    fn count_wrong(&mut self) -> Result<usize> {
-        let (world, dtype, bytes) = (self.world, self.case.dtype, self.bytes);
-        let (rank, last) = (world.rank(), world.size() - 1);
-        Pattern::input(dtype, rank).write(&mut self.space.local[..bytes]);
-        self.space.window.write(0, &self.space.local[..bytes])?;
-        if self.case.operation == Operation::Barrier {
-            // After a barrier, rank 0 must hold an addition from every rank.
-            let before = world.atomic(self.space.words.at(ARRIVED + 1), 0).fetch_add(1)?;
-            world.barrier()?;
-            let after = world.atomic(self.space.words.at(ARRIVED + 1), 0).load()?;
-            return Ok((after < (before + 1).next_multiple_of(world.size() as u64)).into());
-        }
-        world.barrier()?;
-        self.call()?;
-        world.barrier()?;
-        let sender = match self.case.operation {
-            Operation::FetchAdd => return Ok((self.drift != 0).into()),
-            Operation::Get if rank == 0 => {
-                return Ok(Pattern::input(dtype, last).count_wrong(&self.space.local[..bytes], 0));
-            }
-            Operation::Put | Operation::PutSignal if rank == last => 0,
-            Operation::PutSignal if rank == 0 => last,
-            _ => rank,
-        };
-        self.space.window.read(0, &mut self.space.local[..bytes])?;
-        Ok(Pattern::input(dtype, sender).count_wrong(&self.space.local[..bytes], 0))
-    }
-}
-
-impl Workload for Trial<'_> {
+impl PrimitiveTrial<'_> {
     #[inline]
     fn call(&mut self) -> Result<()> {
         let Workspace { window, words, local, rounds, added } = &mut *self.space;
         let (world, local) = (self.world, &mut local[..self.bytes]);
         let (rank, last) = (world.rank(), world.size() - 1);
         match self.case.operation {
-            Operation::Barrier => world.barrier(),
-            Operation::PutSignal if rank == 0 || rank == last => {
+            Barrier => world.barrier(),
+            PutSignal if rank == 0 || rank == last => {
                 *rounds += 1;
-                let serve = || {
-                    world.put_signal(
-                        window,
-                        0,
-                        local,
-                        words.at(ARRIVED),
-                        Signal::Set(*rounds),
-                        last - rank,
-                    )
-                };
-                let receive = || words.wait_until(ARRIVED, Cmp::Ge, *rounds).map(drop);
-                if rank == 0 {
-                    serve().and_then(|()| receive())
-                } else {
-                    receive().and_then(|()| serve())
-                }
+                let (word, signal) = (words.at(ARRIVED), Signal::Set(*rounds));
+                let put = || world.put_signal(window, 0, local, word, signal, last - rank);
+                let wait = || words.wait_until(ARRIVED, Cmp::Ge, *rounds).map(drop);
+                if rank == 0 { put().and_then(|()| wait()) } else { wait().and_then(|()| put()) }
             }
-            Operation::Put if rank == 0 => {
-                world.put(window, 0, local, last).and_then(|()| world.quiet())
-            }
-            Operation::Get if rank == 0 => world.get(local, window, 0, last),
-            Operation::FetchAdd if rank == 0 => {
-                self.drift =
-                    world.atomic(words.at(COUNTER), last).fetch_add(1)?.wrapping_sub(*added);
+            Put if rank == 0 => world.put(window, 0, local, last).and_then(|()| world.quiet()),
+            Get if rank == 0 => world.get(local, window, 0, last),
+            FetchAdd if rank == 0 => {
+                self.has_miscounted = world.atomic(words.at(COUNTER), last).fetch_add(1)? != *added;
                 *added += 1;
                 Ok(())
             }
             _ => Ok(()),
         }
+    }
+}
+
+impl Trial for PrimitiveTrial<'_> {
+    fn run(&mut self, calls: usize) -> Result<Duration> {
+        self.world.barrier()?;
+        let started = Instant::now();
+        (0..calls).try_for_each(|_| self.call()).map(|()| started.elapsed())
+    }
+
+    fn count_wrong(&mut self, _turn: usize) -> Result<usize> {
+        let Self { world, case: Case { operation, dtype, .. }, bytes, .. } = *self;
+        let (rank, last) = (world.rank(), world.size() - 1);
+        Pattern::input(dtype, rank).write(&mut self.space.local[..bytes]);
+        self.space.window.write(0, &self.space.local[..bytes])?;
+        if operation == Barrier {
+            // Each rank adds 1 at rank 0 before the barrier, so all additions must show after it.
+            let entered = world.atomic(self.space.words.at(IN_BARRIER), 0);
+            let expected = (entered.fetch_add(1)? + 1).next_multiple_of(world.size() as u64);
+            world.barrier()?;
+            return Ok((entered.load()? < expected).into());
+        }
+        world.barrier().and_then(|()| self.call()).and_then(|()| world.barrier())?;
+        // The rank whose input this rank must now hold.
+        let source = match operation {
+            FetchAdd => return Ok(self.has_miscounted.into()),
+            Put | PutSignal if rank == last => 0,
+            Get | PutSignal if rank == 0 => last,
+            _ => rank,
+        };
+        if operation != Get || rank != 0 {
+            self.space.window.read(0, &mut self.space.local[..bytes])?;
+        }
+        Ok(Pattern::input(dtype, source).count_wrong(&self.space.local[..bytes], 0))
     }
 }

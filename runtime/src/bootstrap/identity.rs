@@ -12,9 +12,9 @@ pub struct Identity {
     /// Tells apart the bootstraps that share a job id: a process's successive worlds, and the
     /// hosts of one world.
     pub(super) instance: u128,
-    rank: usize,
-    size: usize,
-    venue: Option<Venue>,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) venue: Option<Venue>,
 }
 
 impl Identity {

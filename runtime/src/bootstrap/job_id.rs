@@ -26,9 +26,7 @@ pub struct Proof([u8; 32]);
 impl JobId {
     /// A new, unguessable id. One process makes it and passes its text to the others.
     pub fn random() -> Result<Self> {
-        random_hex()
-            .map(Self)
-            .map_err(|error| Error::Startup(format!("cannot make a job id: {error}")))
+        Ok(Self(format!("{:032x}", random()?)))
     }
 
     /// The id of the job whose public name is `label`. It is keyed with `SYMCOLL_SECRET`, or else
@@ -122,24 +120,26 @@ pub(super) fn user_folder() -> io::Result<PathBuf> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
 }
 
-fn random_hex() -> io::Result<String> {
+/// 128 bits from the kernel's random number generator.
+pub(super) fn random() -> Result<u128> {
     let mut bytes = [0; 16];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(|error| Error::Startup(format!("cannot get random numbers: {error}")))?;
+    Ok(u128::from_ne_bytes(bytes))
 }
 
-fn stored_secret() -> io::Result<String> {
+fn stored_secret() -> Result<String, Box<dyn std::error::Error>> {
     let path = user_folder()?.join("secret");
     if !path.exists() {
         // Ranks on several hosts may race here. Linking is atomic, so the first draft wins.
-        let draft = path.with_extension(random_hex()?);
+        let draft = path.with_extension(JobId::random()?.0);
         let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-        file.write_all(random_hex()?.as_bytes())?;
+        file.write_all(JobId::random()?.0.as_bytes())?;
         // Closing sends the contents to an NFS server, before another host can see the link.
         drop(file);
         let _ = fs::hard_link(&draft, &path);
         fs::remove_file(draft)?;
     }
     let secret = fs::read_to_string(path)?;
-    if secret.trim().is_empty() { Err(io::Error::other("it is empty")) } else { Ok(secret) }
+    if secret.trim().is_empty() { Err("it is empty".into()) } else { Ok(secret) }
 }

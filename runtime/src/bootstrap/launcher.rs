@@ -13,11 +13,13 @@ const RENDEZVOUS: &str = "SYMCOLL_RENDEZVOUS";
 /// A program that starts ranks, described by the variables that it sets.
 #[derive(Debug)]
 pub struct Launcher {
-    /// What people call it.
+    /// Its name, for messages.
     pub name: &'static str,
+    /// The variable with this process's rank.
     rank: &'static str,
+    /// The variable with the size of the world.
     size: &'static str,
-    /// The number of ranks on this host.
+    /// The variable with the number of ranks on this host.
     local_size: &'static str,
     /// Variables that together tell this job from others. With none set, the launcher's pid does.
     job: &'static [&'static str],
@@ -27,7 +29,7 @@ pub struct Launcher {
     first_host: Option<&'static str>,
 }
 
-/// Innermost first, in the order in which launchers usually nest.
+/// In the order in which launchers usually nest, innermost first. The order breaks ties in `detect`.
 const LAUNCHERS: [Launcher; 5] = [
     Launcher {
         name: "symcoll run",
@@ -45,7 +47,7 @@ const LAUNCHERS: [Launcher; 5] = [
         local_size: "LOCAL_WORLD_SIZE",
         // The run id may be the text "none", but only one job at a time holds the store's port.
         job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
-        // A node that has joined late has restarted less often.
+        // The restart count differs on a node that joined late.
         job_wide: 3,
         first_host: Some("MASTER_ADDR"),
     },
@@ -80,8 +82,8 @@ const LAUNCHERS: [Launcher; 5] = [
     },
 ];
 
-/// Variables that launchers give each rank, and that are not enough to start a job from. After each
-/// come those that would give the job's size.
+/// The rank variables of launchers that symcoll cannot start a job from, each with the variables that
+/// may hold that job's size.
 const RANK_HINTS: [(&str, &[&str]); 9] = [
     ("PMIX_RANK", &["PMIX_SIZE", "OMPI_APP_CTX_NUM_PROCS"]),
     ("PMI_RANK", &["PMI_SIZE"]),
@@ -94,27 +96,16 @@ const RANK_HINTS: [(&str, &[&str]); 9] = [
     ("HOROVOD_RANK", &["HOROVOD_SIZE"]),
 ];
 
-/// Variables that a single process may have too, each with the least value that shows a second rank.
-const COUNT_HINTS: [(&str, usize); 10] = [
-    ("SYMCOLL_RANK", 1),
-    ("SYMCOLL_SIZE", 2),
-    ("RANK", 1),
-    ("LOCAL_RANK", 1),
-    ("WORLD_SIZE", 2),
-    ("LOCAL_WORLD_SIZE", 2),
-    ("OMPI_COMM_WORLD_RANK", 1),
-    ("OMPI_COMM_WORLD_SIZE", 2),
-    ("PMI_SIZE", 2),
-    ("SLURM_PROCID", 1),
-];
-
-/// Refuses to be a world of one if the environment shows other ranks. Every collective would
-/// succeed, on this rank's data alone. `known` is a launcher that says there is only one rank: it is
-/// believed unless the other launcher is nearer to this process.
+/// Refuses to start a world of one rank if the environment shows that there are other ranks, because
+/// every collective would then succeed on this rank's data alone. `known` is a recognised launcher
+/// that gives a size of 1. It is believed, unless the other launcher is a nearer ancestor.
 fn refuse_unknown_launcher(known: Option<&Launcher>) -> Result<()> {
     let is_single = |sizes: &[&str]| sizes.iter().any(|size| number(size) == Ok(1));
     let ranks = RANK_HINTS.iter().filter(|(rank, sizes)| var(rank).is_some() && !is_single(sizes));
-    let counts = COUNT_HINTS.iter().filter(|(name, least)| number(name).is_ok_and(|n| n >= *least));
+    // A lone process may have these too. Only a rank of 1 or more, or a size of 2 or more, shows others.
+    let counts = LAUNCHERS.iter().flat_map(|launcher| [(launcher.rank, 1), (launcher.size, 2)]);
+    let counts = counts.chain([("LOCAL_RANK", 1), ("LOCAL_WORLD_SIZE", 2)]);
+    let counts = counts.filter(|(name, least)| number(name).is_ok_and(|n| n >= *least));
     let mut hints = ranks.map(|hint| hint.0).chain(counts.map(|hint| hint.0));
     let is_nearest = |hint: &&str| {
         known.is_none_or(|known| Ancestor::without(&[hint]).depth < known.ancestor().depth)
@@ -132,7 +123,7 @@ impl Launcher {
     /// The launcher nearest to this process, if one started it.
     pub fn detect() -> Option<&'static Self> {
         let present = |launcher: &&Self| var(launcher.rank).and(var(launcher.size)).is_some();
-        // `srun --mpi=pmi2` sets Hydra's variables too, all but this one.
+        // `srun --mpi=pmi2` sets Hydra's variables too, except MPI_LOCALNRANKS.
         let is_slurm = var("SLURM_STEP_NUM_TASKS").is_some() && var("MPI_LOCALNRANKS").is_none();
         let candidates =
             LAUNCHERS.iter().filter(|launcher| !(is_slurm && launcher.name == "Hydra"));
@@ -150,34 +141,27 @@ impl Launcher {
         if size == 1 && launcher.rank != "SYMCOLL_RANK" {
             refuse_unknown_launcher(Some(launcher))?;
         }
-        let (job, venue) = match launcher.venue(size)? {
-            // An id of symcoll's own is a secret already. Anyone can work out another launcher's.
-            Some(venue) if launcher.job == ["SYMCOLL_JOB"] && var("SYMCOLL_JOB").is_some() => {
-                (launcher.job_id(), Some(venue))
+        let mut venue = launcher.venue(size)?;
+        // SYMCOLL_JOB is a secret already. Anyone on the network could guess another launcher's id.
+        let is_secret = launcher.job == ["SYMCOLL_JOB"] && var("SYMCOLL_JOB").is_some();
+        let job = match &mut venue {
+            Some(venue) if !is_secret => {
+                let label = launcher.label(venue)?;
+                JobId::with_secret(venue.label.insert(label))?
             }
-            Some(venue) => {
-                let label = Some(launcher.label(&venue)?);
-                (
-                    JobId::with_secret(label.as_deref().unwrap_or_default())?,
-                    Some(Venue { label, ..venue }),
-                )
-            }
-            None => (launcher.job_id(), None),
+            _ => launcher.job_id(),
         };
-        let mut identity = Identity::new(job, rank, size).map_err(|error| {
+        let identity = Identity::new(job, rank, size).map_err(|error| {
             Error::Setting(format!("{}={rank}, {}={size}: {error}", launcher.rank, launcher.size))
         })?;
-        identity.instance = WORLDS.fetch_add(1, Relaxed).into();
-        Ok(venue.into_iter().fold(identity, Identity::across_hosts))
+        Ok(Identity { instance: WORLDS.fetch_add(1, Relaxed).into(), venue, ..identity })
     }
 
-    /// Where the job meets, unless it is known to be on one host.
+    /// Where rank 0 listens, or `None` if the job is known to need no network.
     fn venue(&self, size: usize) -> Result<Option<Venue>> {
         if let Some(text) = var(RENDEZVOUS) {
-            return text
-                .parse()
-                .map(Some)
-                .map_err(|error| Error::Setting(format!("{RENDEZVOUS}: {error}")));
+            let malformed = |error| Error::Setting(format!("{RENDEZVOUS}: {error}"));
+            return text.parse().map(Some).map_err(malformed);
         }
         let host = self.first_host.and_then(var).map(|list| first_in_list(&list));
         // Someone who sets torchrun's variables by hand often leaves the local size out.
@@ -196,19 +180,14 @@ impl Launcher {
         Ok((spans || is_forced).then(|| Venue { host, ..Venue::default() }))
     }
 
-    /// What tells the job from the user's others, on every host.
+    /// The job's public name: the same on every host, and different for each of the user's jobs.
     fn label(&self, venue: &Venue) -> Result<String> {
         let mut parts = Vec::from_iter(self.job[..self.job_wide].iter().copied().filter_map(var));
-        // Hydra's proxies all call back to one port of its mpiexec.
-        let command = fs::read_to_string(format!("/proc/{}/cmdline", self.ancestor().pid))
-            .unwrap_or_default();
-        parts.extend(
-            command
-                .split('\0')
-                .skip_while(|&word| word != "--control-port")
-                .nth(1)
-                .map(String::from),
-        );
+        // Hydra sets no job variable, but all of a job's proxies have the same `--control-port`.
+        let path = format!("/proc/{}/cmdline", self.ancestor().pid);
+        let command = fs::read_to_string(path).unwrap_or_default();
+        let mut words = command.split('\0').skip_while(|&word| word != "--control-port");
+        parts.extend(words.nth(1).map(String::from));
         if parts.is_empty() && venue.host.is_none() {
             return Err(Error::Startup(format!(
                 "the job spans hosts, and {} does not say where rank 0 is: set {RENDEZVOUS} to its HOST:PORT",
@@ -218,6 +197,7 @@ impl Launcher {
         Ok(parts.join(" "))
     }
 
+    /// An id that tells the job from the others on this host.
     fn job_id(&self) -> JobId {
         let parts: Vec<_> = self.job.iter().copied().filter_map(var).collect();
         if parts.is_empty() {
@@ -232,18 +212,19 @@ impl Launcher {
     }
 }
 
+/// A process above this one in the process tree.
 struct Ancestor {
     pid: u32,
+    /// 0 for the parent.
     depth: usize,
 }
 
 impl Ancestor {
-    /// The nearest ancestor that does not share this process's `variables`, past any wrapper scripts.
+    /// The nearest ancestor that lacks this process's values of `variables`, and so is the process
+    /// that set them. Wrapper scripts in between have inherited them.
     fn without(variables: &[&str]) -> Self {
-        let ours: Vec<_> = variables
-            .iter()
-            .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)))
-            .collect();
+        let entry = |name: &&str| Some(format!("{name}={}", env::var(name).ok()?));
+        let ours = Vec::from_iter(variables.iter().filter_map(entry));
         let shares = |pid: u32| {
             let environ = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
             ours.iter().all(|entry| environ.split(|&byte| byte == 0).any(|e| e == entry.as_bytes()))

@@ -40,9 +40,10 @@ impl Listener {
         Ok(Self { socket, is_unix, pending: VecDeque::new() })
     }
 
-    /// Listens at `address`. It also returns that address, with the kernel's choice for port 0.
-    pub fn tcp(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
-        let socket = TcpListener::bind(address)?;
+    /// Listens at the first of the `candidates` that is free. It also returns that address, in which
+    /// the kernel has replaced a port of 0.
+    pub fn tcp(candidates: &[SocketAddr]) -> io::Result<(Self, SocketAddr)> {
+        let socket = TcpListener::bind(candidates)?;
         let address = socket.local_addr()?;
         Ok((Self::new(socket.into())?, address))
     }

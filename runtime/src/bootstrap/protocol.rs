@@ -23,6 +23,7 @@ use symcoll_core::{Error, Result, Settings};
 
 use super::address::{self, AddressFile};
 use super::connection::{Connection, wait_readable};
+use super::job_id::random;
 use super::listener::{Listener, MAX_HANDSHAKE};
 use super::{Deadline, Identity, JobId, Proof};
 
@@ -89,9 +90,8 @@ impl<'a> Bootstrap<'a> {
         let needed = if is_root { members.len() + 2 } else { 2 };
         let descriptors = format!("{needed} free file descriptors to start");
         let mut this = Self::new(identity, settings, root, descriptors)?;
-        let what = "its Unix socket";
-        let address = SocketAddrUnix::new_abstract_name(identity.socket_name().as_bytes());
-        let address = this.opened(what, address)?;
+        let (what, name) = ("its Unix socket", identity.socket_name());
+        let address = this.opened(what, SocketAddrUnix::new_abstract_name(name.as_bytes()))?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
         let socket = this.opened(what, socket)?;
@@ -99,8 +99,8 @@ impl<'a> Bootstrap<'a> {
         // If the name is taken, this root connects to its holder, so that both report the duplicate.
         let bound = is_root.then(|| net::bind(&socket, &address));
         if let Some(bound) = bound.filter(|&bound| bound != Err(Errno::ADDRINUSE)) {
-            let listener = this.opened(what, bound).map(|()| Listener::new(socket))?;
-            let (listener, file) = (this.opened(what, listener)?, create());
+            this.opened(what, bound)?;
+            let (listener, file) = (this.opened(what, Listener::new(socket))?, create());
             this.serve(listener, &members[1..], file.as_ref().map(|file| Some(file.as_fd())))?;
             return Ok((this, file?));
         }
@@ -133,15 +133,13 @@ impl<'a> Bootstrap<'a> {
             this.connections.push((0, connection));
             return this.answer(challenge).map(|()| (this, address));
         }
-        let named = address::candidates(identity, settings).transpose()?;
-        let is_named = named.is_some();
-        let any_port = || address::outward(settings).map(|address| vec![(address, 0).into()]);
-        let candidates = named.map_or_else(any_port, Ok)?;
-        let bound = Listener::tcp(candidates[0]).or_else(|error| {
-            candidates[1..].iter().find_map(|&it| Listener::tcp(it).ok()).ok_or(error)
-        });
-        let (listener, address) = this.opened(&format!("the port {}", candidates[0]), bound)?;
-        let file = (!is_named).then(|| AddressFile::write(identity, address));
+        let named = address::candidates(identity, settings);
+        let needs_file = named.is_none();
+        let candidates =
+            named.unwrap_or_else(|| Ok(vec![(address::outward(settings)?, 0).into()]))?;
+        let what = format!("the port {}", candidates[0]);
+        let (listener, address) = this.opened(&what, Listener::tcp(&candidates))?;
+        let file = needs_file.then(|| AddressFile::write(identity, address));
         let _file = this.opened("a file in ~/.symcoll", file.transpose())?;
         this.serve(listener, &Vec::from_iter(1..identity.size()), Ok(None))?;
         Ok((this, address.ip()))
@@ -170,15 +168,12 @@ impl<'a> Bootstrap<'a> {
 
     /// This rank's identity for the bootstrap among the ranks of `host`.
     pub fn host_identity(&self, host: usize) -> Identity {
-        let mut identity = self.identity.clone();
-        identity.instance = self.session().digest(("host", host));
-        identity
+        Identity { instance: self.session().digest(("host", host)), ..self.identity.clone() }
     }
 
     /// Turns a failure to open `what` into an error that names this rank.
     pub fn opened<T>(&self, what: &str, outcome: Result<T, impl Into<io::Error>>) -> Result<T> {
-        let Self { identity, descriptors, .. } = self;
-        let rank = identity.rank();
+        let (rank, descriptors) = (self.identity.rank(), &self.descriptors);
         outcome.map_err(Into::into).map_err(|error| match Errno::from_io_error(&error) {
             Some(Errno::MFILE | Errno::NFILE) => {
                 Error::Exhausted(format!("rank {rank} needs {descriptors}: raise `ulimit -n`"))
@@ -193,8 +188,7 @@ impl<'a> Bootstrap<'a> {
         root: usize,
         descriptors: String,
     ) -> Result<Self> {
-        let (deadline, nonce) =
-            (Deadline::new(identity, settings), JobId::random()?.digest("nonce"));
+        let (deadline, nonce) = (Deadline::new(identity, settings), random()?);
         Ok(Self { identity, settings, root, deadline, connections: Vec::new(), nonce, descriptors })
     }
 
@@ -209,24 +203,21 @@ impl<'a> Bootstrap<'a> {
         let Self { identity, nonce, .. } = *self;
         let challenge = Challenge { magic: MAGIC, name: identity.public_name(), nonce };
         let requests = self.accept_all(&mut listener, &challenge, others.into());
-        match requests.and_then(|requests| Ok((requests, file.map_err(Error::clone)?))) {
-            Ok((requests, file)) => {
-                // The address must be free before any rank can go on to its next job.
-                drop(listener);
-                for ((_, connection), request) in self.connections.iter().zip(requests) {
-                    let proof = identity.job.prove(("accept", nonce, request.nonce));
-                    let _ = connection.send(&Ok::<_, Error>(proof), file);
-                }
-                Ok(())
-            }
-            Err(error) => {
-                let refusal = Err(error);
-                self.send_all(&refusal);
-                self.connections.clear();
-                listener.refuse_all(challenge, &refusal);
-                refusal
-            }
+        let outcome = requests.and_then(|requests| Ok((requests, file.map_err(Error::clone)?)));
+        let Ok((requests, file)) = outcome else {
+            let refusal = outcome.map(drop);
+            self.send_all(&refusal);
+            self.connections.clear();
+            listener.refuse_all(challenge, &refusal);
+            return refusal;
+        };
+        // The address must be free before any rank can go on to its next job.
+        drop(listener);
+        for ((_, connection), request) in self.connections.iter().zip(requests) {
+            let proof = identity.job.prove(("accept", nonce, request.nonce));
+            let _ = connection.send(&Ok::<_, Error>(proof), file);
         }
+        Ok(())
     }
 
     /// Waits until the `missing` ranks have all authenticated, and returns their requests in order.
@@ -236,8 +227,7 @@ impl<'a> Bootstrap<'a> {
         challenge: &Challenge,
         mut missing: Vec<usize>,
     ) -> Result<Vec<ConnectRequest>> {
-        let (root, expected, mut requests) = (self.root, self.identity.size(), Vec::new());
-        let mut checked = Instant::now();
+        let (mut requests, mut checked) = (Vec::new(), Instant::now());
         while !missing.is_empty() {
             self.deadline.check_unconnected(&missing)?;
             if checked.elapsed() >= super::TICK {
@@ -247,50 +237,48 @@ impl<'a> Bootstrap<'a> {
                 }
                 checked = Instant::now();
             }
-            let arrived = listener.poll(Some(challenge), missing.len());
-            let mut first_error = Ok(());
+            let (arrived, known) = (listener.poll(Some(challenge), missing.len()), requests.len());
             for (connection, (request, proof)) in self.opened("its connections", arrived)? {
                 if let Err(refusal) = self.authenticate(&request, proof) {
                     let _ = connection.send(&Err::<(), _>(Error::Startup(refusal)), None);
-                    continue;
+                } else {
+                    self.connections.push((request.rank, connection));
+                    requests.push(request);
                 }
-                let ConnectRequest { rank, size, .. } = request;
-                self.connections.push((rank, connection));
-                requests.push(request);
-                first_error = first_error.and(match missing.binary_search(&rank) {
-                    _ if size != expected => Err(format!(
-                        "rank {root} expects {expected} ranks, but rank {rank} expects {size}"
-                    )),
-                    // There is no telling which of the two belongs to this job, so it fails.
-                    Err(_) => {
-                        Err(format!("two processes claim rank {rank}: do two jobs share an id?"))
-                    }
-                    Ok(position) => Ok(missing.remove(position)).map(drop),
-                });
             }
-            first_error.map_err(Error::Startup)?;
+            for request in &requests[known..] {
+                missing.remove(self.validate(request, &missing).map_err(Error::Startup)?);
+            }
         }
         self.connections.sort_by_key(|(rank, _)| *rank);
         requests.sort_by_key(|request| request.rank);
         // Settings are compared last, so that a rank that starts late also gets the error.
         for (index, (name, value)) in self.settings.shared().into_iter().enumerate() {
             if let Some(other) = requests.iter().find(|it| it.settings.get(index) != Some(&value)) {
-                let rank = other.rank;
-                return Err(Error::Setting(format!(
-                    "{name} differs between ranks {root} and {rank}"
-                )));
+                let ranks = format!("ranks {} and {}", self.root, other.rank);
+                return Err(Error::Setting(format!("{name} differs between {ranks}")));
             }
         }
         Ok(requests)
     }
 
-    /// Says why a peer may not join, if it may not. The job goes on without it.
+    /// Finds an authenticated rank among the `missing`. An error here fails the whole job, as there
+    /// is no telling which of two ranks that disagree is the right one.
+    fn validate(&self, request: &ConnectRequest, missing: &[usize]) -> Result<usize, String> {
+        let (root, ours, rank, size) =
+            (self.root, self.identity.size(), request.rank, request.size);
+        if size != ours {
+            Err(format!("rank {root} expects {ours} ranks, but rank {rank} expects {size}"))?;
+        }
+        let duplicate = |_| format!("two processes claim rank {rank}: do two jobs share an id?");
+        missing.binary_search(&rank).map_err(duplicate)
+    }
+
+    /// Checks a peer's version and proof. An error here refuses that peer, and the job goes on.
     fn authenticate(&self, request: &ConnectRequest, proof: Proof) -> Result<(), String> {
         let Self { identity: Identity { job, instance, .. }, root, nonce, .. } = self;
         if request.version != VERSION {
-            return Err(format!(
-                "rank {root} runs symcoll {VERSION}, and this rank another version"
-            ));
+            Err(format!("rank {root} runs symcoll {VERSION}, and this rank another version"))?;
         }
         if !job.verify(("connect", instance, nonce, request), proof) {
             return Err(format!(
@@ -303,8 +291,8 @@ impl<'a> Bootstrap<'a> {
 
     /// The handshake of a rank other than the root.
     fn answer(&mut self, challenge: Challenge) -> Result<()> {
-        let Self { identity: Identity { job, instance, .. }, root, nonce, .. } = *self;
-        let (rank, size) = (self.identity.rank(), self.identity.size());
+        let Identity { ref job, instance, rank, size, .. } = *self.identity;
+        let Self { root, nonce, .. } = *self;
         let settings = self.settings.shared().map(|(_, value)| value).into();
         let request = ConnectRequest { version: VERSION.into(), rank, size, settings, nonce };
         self.send_all(&(&request, job.prove(("connect", instance, challenge.nonce, &request))));

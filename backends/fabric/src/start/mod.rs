@@ -80,7 +80,7 @@ fn connect(
             Error::Startup(cause) => Error::Startup(format!("rank {rank}: {cause}")),
             error => error,
         })?;
-        Ok((endpoint, bootstrap.opened("a TCP port", Listener::tcp((address, 0).into()))?))
+        Ok((endpoint, bootstrap.opened("a TCP port", Listener::tcp(&[(address, 0).into()]))?))
     });
     let (mut endpoint, (listener, keepalive)) = bootstrap.agree(opened)?;
     let peers = bootstrap.exchange(Ok(PeerInfo {
@@ -129,7 +129,7 @@ fn connect(
     let wire = Wire::new(endpoint, rank, (0..hosts.size()).map(tag), settings.link_timeout);
     let pids = peers.iter().map(|info| info.pid).collect();
     let node = Node::new(rank, settings.clone(), wire, keepalives, pids, wakeup);
-    Ok(Placement { rank, hosts, network: Box::new(Handle::new(node)) })
+    Ok(Placement { hosts, network: Box::new(Handle::new(node)) })
 }
 
 /// Fills in the `sockets` of the `missing` ranks, as each connects and proves who it is.
