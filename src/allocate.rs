@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
 use symcoll_core::{CallKind, Signature};
+use symcoll_runtime::Report;
 use symcoll_runtime::memory::{Block, Exclusive, Reservation};
 
 use crate::{Buffer, Context, Element, ElementType, Error, JobId, Result, Signals, Team, Window};
@@ -59,16 +59,6 @@ impl Team {
     }
 }
 
-/// What a rank tells the others while allocating: an offset, or else what it is short of.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Report {
-    offset: usize,
-    /// The first member's becomes the name by which other hosts know the allocation.
-    key: u64,
-    shortage: [u8; 256],
-}
-
 impl Context {
     /// Joins the reservations of `members` into a block. A rank that takes part without being a
     /// member has no reservation. `gather` returns every rank's report, by rank in this team.
@@ -85,20 +75,13 @@ impl Context {
             .group
             .remote()
             .map_or(Ok(0), |_| JobId::random().map(|id| id.digest(()) as u64))?;
-        let agree = |own: Result<usize>| {
-            let mut report =
-                Report { offset: *own.as_ref().unwrap_or(&0), key, ..Report::zeroed() };
-            let message = own.err().map(|error| error.to_string()).unwrap_or_default();
-            report.shortage.iter_mut().zip(message.bytes()).for_each(|(cell, byte)| *cell = byte);
-            let reports = gather(&[report])?;
-            let Some(rank) = reports.iter().position(|report| report.shortage[0] != 0) else {
-                return Ok(reports);
-            };
-            let message = String::from_utf8_lossy(&reports[rank].shortage);
-            Err(self.group.shortage(rank, &message.trim_end_matches('\0')))
+        // Each rank reports its offset and a random key. Other hosts know the block by the first member's key.
+        let agree = |offset: Result<usize, &Error>| {
+            let own = offset.map(|offset| [offset as u64, key]);
+            symcoll_runtime::agree(own, &gather, |rank, what, _| self.group.shortage(rank, &what))
         };
-        let offset = reservation.as_ref().map(|own| own.as_ref().map_or(0, Reservation::offset));
-        let reports = agree(offset.map_err(Error::clone));
+        let reports =
+            agree(reservation.as_ref().map(|own| own.as_ref().map_or(0, Reservation::offset)));
         let reservation = reservation.ok().flatten();
         let reports = match reports {
             Ok(reports) => reports,
@@ -113,17 +96,17 @@ impl Context {
         let parts = Vec::from_iter(
             members
                 .iter()
-                .filter_map(|&member| Some((local_rank(member)?, reports[member].offset))),
+                .filter_map(|&member| Some((local_rank(member)?, reports[member][0] as usize))),
         );
         let mapped = reservation.as_ref().map_or(Ok(()), |own| own.map_peers(&parts));
-        let (is_mapped, agreed) = (mapped.is_ok(), agree(mapped.map(|()| 0)));
+        let (is_mapped, agreed) = (mapped.is_ok(), agree(mapped.as_ref().map(|()| 0)));
         let Some(reservation) = reservation else { return agreed.map(|_| None) };
         if !is_mapped || matches!(agreed, Err(Error::Exhausted(_))) {
             reservation.cancel();
             return agreed.map(|_| None);
         }
         // SAFETY: each member reported the offset that it had reserved for this allocation.
-        let block = unsafe { reservation.into_block(&parts) }?.with_key(reports[members[0]].key);
+        let block = unsafe { reservation.into_block(&parts) }?.with_key(reports[members[0]][1]);
         match agreed {
             Ok(_) => Ok(Some(block)),
             Err(error) => {

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytemuck::{Zeroable, cast_slice, pod_read_unaligned};
 use symcoll_core::{CallKind, Signature};
 
-use crate::allocate::Report;
 use crate::{Cause, Context, Error, Result, Team};
+use symcoll_runtime::Report;
 
 impl Team {
     /// Splits this team into one team for each `colour`, ordered by `key` and then by rank.

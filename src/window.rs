@@ -54,7 +54,8 @@ pub struct Slot<'a, T> {
 impl<T: Element> Window<T> {
     pub(crate) fn new(group: Arc<Group>, block: Arc<Block>) -> Self {
         group.add_window(&block);
-        let _hold = group.remote().map(|remote| remote.expose(&block, group.local_rank()));
+        let own = || Arc::new((Arc::clone(&block), group.local_rank()));
+        let _hold = group.remote().map(|remote| remote.expose(block.key(), own()));
         Self::wrap(Memory { group, bytes: block.bytes(), block, _hold, searches: Arc::default() })
     }
 

@@ -7,6 +7,7 @@
 
 #![deny(unsafe_code)]
 
+mod agree;
 mod blame;
 mod doorbell;
 mod group;
@@ -28,13 +29,14 @@ pub mod host;
 #[allow(unsafe_code)]
 pub mod memory;
 
+pub use agree::{Report, agree};
 pub use doorbell::Doorbell;
 pub use group::{CallSite, ExclusiveCall, Group, Network, Placement};
 pub use job::{Job, TeamBytes, Waker};
 pub use member::Member;
 pub use network::{
-    Address, Change, Membership, Message, PeerState, RemoteChannels, RemoteFifos, RemoteMemory,
-    RemotePeers, Survivors,
+    Address, Change, Exposed, Fill, Membership, Message, PeerState, RemoteChannels, RemoteFifos,
+    RemoteMemory, RemotePeers, Survivors,
 };
 pub use stall::StallDetector;
 pub use start::join;

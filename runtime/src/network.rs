@@ -4,9 +4,10 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use serde::{Deserialize, Serialize};
-use symcoll_core::{DType, Failure, Halted, Result, Signature, Update};
+use symcoll_core::{DType, Failure, Halted, Result, Scalar, Signature, Update, with_type};
 
 use crate::memory::Block;
 
@@ -74,11 +75,60 @@ pub trait Membership: Send + Sync {
     fn shrink(&self, offset: usize) -> Result<(u64, Survivors)>;
 }
 
-/// The one-sided primitives on windows.
+/// Writes the payload of a frame.
+pub type Fill<'a> = &'a dyn Fn(&mut [u8]);
+
+/// This rank's copy of a symmetric allocation, as the network serves it to peers.
+///
+/// The network checks bounds and alignment first. It calls these with its own lock held, so they must
+/// not wait for a peer or fail a team. `None` means that the memory could not be accessed.
+pub trait Exposed: Send + Sync {
+    /// Its size.
+    fn bytes(&self) -> usize;
+
+    /// Whether it is served until every member has dropped it, or only until this rank has.
+    fn outlives_owner(&self) -> bool;
+
+    /// Copies `source` to `offset`.
+    fn write(&self, offset: usize, source: &[u8]) -> Option<()>;
+
+    /// Reads `bytes` from `offset`. Unless that fails, `send` gets a function that copies them into a
+    /// frame. Host memory is thus copied only once.
+    fn read(&self, offset: usize, bytes: usize, send: &mut dyn FnMut(Fill)) -> Option<()>;
+
+    /// Applies an atomic operation to the `dtype` at `offset`, and returns the earlier value.
+    fn update(&self, offset: usize, dtype: DType, update: Update<u64>) -> Option<u64>;
+}
+
+/// A host window, and the local rank whose copy is served.
+impl Exposed for (Arc<Block>, usize) {
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    fn outlives_owner(&self) -> bool {
+        true
+    }
+
+    fn write(&self, offset: usize, source: &[u8]) -> Option<()> {
+        self.0.write(self.1, offset, source);
+        Some(())
+    }
+
+    fn read(&self, offset: usize, _: usize, send: &mut dyn FnMut(Fill)) -> Option<()> {
+        send(&|frame| self.0.read(self.1, offset, frame));
+        Some(())
+    }
+
+    fn update(&self, offset: usize, dtype: DType, update: Update<u64>) -> Option<u64> {
+        with_type!(dtype, T in atomics => Some(self.0.update(self.1, offset, update.map(T::from_word), SeqCst).to_word()), None)
+    }
+}
+
+/// The one-sided primitives on exposed memory. The target may be any other rank, on this host too.
 pub trait RemoteMemory {
-    /// Lets other hosts reach this rank's part of `block`, until every member has dropped what this
-    /// returns.
-    fn expose(&self, block: &Arc<Block>, local_rank: usize) -> Arc<dyn Any + Send + Sync>;
+    /// Serves `memory` to peers under `key`. Dropping the result gives up this rank's reference to it.
+    fn expose(&self, key: u64, memory: Arc<dyn Exposed>) -> Arc<dyn Any + Send + Sync>;
 
     /// Writes `source` at `target`, and then applies `signal`.
     fn put(

@@ -2,12 +2,9 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::Arc;
 
-use symcoll_device::{Allocation, calls};
-
-use super::heap::AllocationGuard;
 use crate::{DType, Error, Result, Scalar};
+use symcoll_device::calls;
 
 /// Elements in a device's memory, from [`DeviceTeam::symmetric`] or [`DeviceTeam::private`].
 ///
@@ -15,17 +12,19 @@ use crate::{DType, Error, Result, Scalar};
 /// [`DeviceTeam::private`]: super::DeviceTeam::private
 pub struct DeviceArray {
     whole: DeviceSlice<'static>,
-    _owner: Owner,
-}
-
-pub(super) enum Owner {
-    Symmetric { _guard: AllocationGuard },
-    Private { _memory: Arc<Allocation> },
+    /// Keeps the memory allocated.
+    _owner: Box<dyn Send + Sync>,
 }
 
 impl DeviceArray {
-    pub(super) fn new(address: u64, dtype: DType, count: usize, owner: Owner) -> Self {
-        Self { whole: DeviceSlice { address, dtype, count, memory: PhantomData }, _owner: owner }
+    pub(super) fn new(
+        address: u64,
+        dtype: DType,
+        count: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        let whole = DeviceSlice { address, dtype, count, memory: PhantomData };
+        Self { whole, _owner: Box::new(owner) }
     }
 
     /// All its elements.
@@ -73,7 +72,7 @@ impl DeviceSlice<'_> {
         self.count
     }
 
-    /// Their size.
+    /// Their size in bytes.
     pub fn bytes(self) -> usize {
         self.count * self.dtype.size()
     }
@@ -81,27 +80,22 @@ impl DeviceSlice<'_> {
     /// Some of the elements.
     pub fn slice(self, Range { start, end }: Range<usize>) -> Result<Self> {
         if start > end || end > self.count {
-            return Err(Error::Invalid(format!(
-                "{start}..{end} is not within {} x {}",
-                self.count, self.dtype
-            )));
+            let Self { count, dtype, .. } = self;
+            return Err(Error::Invalid(format!("{start}..{end} is not within {count} x {dtype}")));
         }
-        Ok(Self {
-            address: self.address + (start * self.dtype.size()) as u64,
-            count: end - start,
-            ..self
-        })
+        let address = self.address + (start * self.dtype.size()) as u64;
+        Ok(Self { address, count: end - start, ..self })
     }
 
     /// The same bytes, as another type.
     pub fn cast(self, dtype: DType) -> Result<Self> {
-        if !(self.address as usize | self.bytes()).is_multiple_of(dtype.size()) {
+        let bytes = self.bytes();
+        if !(self.address as usize | bytes).is_multiple_of(dtype.size()) {
             return Err(Error::Invalid(format!(
-                "these {} bytes are not whole, aligned {dtype}",
-                self.bytes()
+                "these {bytes} bytes are not whole, aligned {dtype}"
             )));
         }
-        Ok(Self { dtype, count: self.bytes() / dtype.size(), ..self })
+        Ok(Self { dtype, count: bytes / dtype.size(), ..self })
     }
 
     pub(super) fn addresses(self) -> Range<u64> {
@@ -143,6 +137,7 @@ impl Number<'_> {
         }
     }
 
+    /// The number as a backend takes it.
     pub(super) fn described(self) -> Result<calls::Number> {
         match self {
             Self::Host(dtype, bits) => Ok(calls::Number { address: 0, bits, kind: dtype.into() }),

@@ -1,13 +1,19 @@
-//! The kinds of device.
+//! The kinds of device, and the choice of a backend for each.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use strum::VariantArray;
-use symcoll_device::Device;
+#[cfg(feature = "acl")]
+use symcoll_acl::{Npu, NpuEngine};
+use symcoll_collectives::Call;
+use symcoll_core::{CallKind, Signature};
+use symcoll_device::{Device, Engine, Heap, Host, RemoteEngine};
 #[cfg(any(feature = "hip", feature = "cuda"))]
-use symcoll_gpu::{Gpu, Vendor};
+use symcoll_gpu::{Gpu, GpuEngine, Vendor};
+use symcoll_runtime::Group;
 
-use crate::{Error, Result};
+use crate::{Buffers, Error, Result, Team};
 
 /// A kind of device. As text, each is the name of its feature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, VariantArray)]
@@ -37,24 +43,82 @@ impl Backend {
             #[cfg(feature = "cuda")]
             Self::Cuda => Gpu::count(Vendor::Cuda),
             #[cfg(feature = "acl")]
-            Self::Acl => symcoll_acl::Npu::count(),
+            Self::Acl => Npu::count(),
         }
     }
 
     /// The model of a device.
     pub fn device_name(self, ordinal: usize) -> Result<String> {
-        Ok(self.open(ordinal)?.name().into())
+        Ok(String::from(match self {
+            #[cfg(feature = "hip")]
+            Self::Hip => Gpu::open(Vendor::Hip, ordinal)?.name(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Gpu::open(Vendor::Cuda, ordinal)?.name(),
+            #[cfg(feature = "acl")]
+            Self::Acl => Npu::open(ordinal)?.name(),
+        }))
     }
 
-    pub(super) fn open(self, ordinal: usize) -> Result<&'static dyn Device> {
-        Ok(match self {
+    /// Opens the device with `ordinal`, and starts its backend. This is a collective call on `team`.
+    pub(super) fn start(self, team: &Team, ordinal: usize) -> Result<(Heap, Engines)> {
+        let host: &dyn Host = team;
+        #[cfg(any(feature = "hip", feature = "cuda"))]
+        let on_gpu = |vendor| {
+            let gpu = host.agree(Gpu::open(vendor, ordinal))?;
+            let mut heap = Heap::new(gpu, host)?;
+            let gpu = Arc::new(GpuEngine::new(gpu, host, &mut heap)?);
+            let calls = RemoteEngine::wrap(Arc::clone(&gpu) as _, host, &heap)?;
+            Ok((heap, Engines { calls, gpu: team.group.remote().is_none().then_some(gpu) }))
+        };
+        match self {
             #[cfg(feature = "hip")]
-            Self::Hip => Gpu::open(Vendor::Hip, ordinal)?,
+            Self::Hip => on_gpu(Vendor::Hip),
             #[cfg(feature = "cuda")]
-            Self::Cuda => Gpu::open(Vendor::Cuda, ordinal)?,
+            Self::Cuda => on_gpu(Vendor::Cuda),
             #[cfg(feature = "acl")]
-            Self::Acl => symcoll_acl::Npu::open(ordinal)?,
-        })
+            Self::Acl => {
+                let npu = host.agree(Npu::open(ordinal))?;
+                let (mut heap, lock) = (Heap::new(npu, host)?, team.lock()?);
+                let locked =
+                    move |work: &mut dyn FnMut() -> _| lock.acquire().and_then(|_held| work());
+                let npu = NpuEngine::new(npu, host, &mut heap, Box::new(locked))?;
+                let engines = Engines {
+                    calls: RemoteEngine::wrap(Arc::new(npu), host, &heap)?,
+                    #[cfg(any(feature = "hip", feature = "cuda"))]
+                    gpu: None,
+                };
+                Ok((heap, engines))
+            }
+        }
+    }
+}
+
+/// The backend of a device team.
+#[derive(Clone)]
+pub(super) struct Engines {
+    pub calls: Arc<dyn Engine>,
+    /// The same engine, if a program's own kernels can use the team.
+    #[cfg(any(feature = "hip", feature = "cuda"))]
+    pub gpu: Option<Arc<GpuEngine>>,
+}
+
+impl Host for Team {
+    fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    fn allgather(&self, signature: Signature, own: &[u8]) -> Result<Vec<u8>> {
+        self.exchange(signature, own)
+    }
+
+    fn run(&self, call: &Call, buffers: Buffers) -> Result<()> {
+        if call.signature.kind() == CallKind::Refused {
+            // The device team's caller has the error to report.
+            self.refuse(Error::Invalid(String::new()));
+            return self.check();
+        }
+        let element = call.signature.element().unwrap_or(call.dtype.into());
+        self.collective(call.collective, element, buffers)
     }
 }
 

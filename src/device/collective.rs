@@ -3,12 +3,10 @@
 use std::ops::Range;
 
 use symcoll_collectives::{Call, Lengths};
-use symcoll_core::executor::Area;
 use symcoll_core::{CallKind, Signature};
-use symcoll_device::{Descriptors, MAX_RANKS, StreamInner};
+use symcoll_device::{Launch, StreamInner};
 
-use super::runner::LaunchArguments;
-use super::team::Order;
+use super::team::CallState;
 use super::{DeviceSlice, DeviceTeam, Stream};
 use crate::overlap::Overlap;
 use crate::{Collective, DType, ElementType, Error, Op, Result};
@@ -89,67 +87,45 @@ impl DeviceTeam {
         self.collective(Collective::Allreduce(op), buffer, None, stream)
     }
 
-    /// Holds `stream` until every member's has got this far. What they put before is then visible.
+    /// Makes `stream` wait until every member's stream has reached this call. Earlier puts are then visible.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
-        self.meet(CallKind::Barrier, stream)
+        self.enqueue_barrier(CallKind::Barrier, stream)
     }
 
     /// As [`Team::refuse`](crate::Team::refuse).
     /// It goes on a stream of the team's own, since it has no result that other work could read.
     pub fn refuse(&self, error: Error) -> Error {
-        self.meet(CallKind::Refused, &self.own_stream).err().unwrap_or(error)
+        self.enqueue_barrier(CallKind::Refused, &self.own_stream).err().unwrap_or(error)
     }
 
-    fn meet(&self, kind: CallKind, stream: &Stream) -> Result<()> {
-        let mut call = Call::new(
-            Collective::Barrier,
-            DType::U8,
-            Lengths::InPlace(0),
-            self.rank(),
-            self.size(),
-        )?;
-        call.signature = Signature::new(kind);
-        self.enqueue(&call, [0..0, 0..0], stream)
+    /// A barrier whose signature is that of `kind`.
+    fn enqueue_barrier(&self, kind: CallKind, stream: &Stream) -> Result<()> {
+        let (rank, size) = (self.rank(), self.size());
+        let call = Call::new(Collective::Barrier, DType::U8, Lengths::InPlace(0), rank, size)?;
+        self.enqueue(&Call { signature: Signature::new(kind), ..call }, [0..0, 0..0], stream)
     }
 
     fn enqueue(&self, call: &Call, buffers: [Range<u64>; 2], stream: &Stream) -> Result<()> {
-        match self.admit(stream) {
+        match self.validate_stream(stream) {
             Err(error @ Error::Invalid(_)) => return Err(self.refuse(error)),
-            admitted => admitted?,
+            validated => validated?,
         }
-        let Order { host, calls, last_stream, .. } = &mut *self.begin_call()?;
-        *calls += 1;
-        let descriptors = &|areas: &[Area]| self.descriptors(areas, &buffers);
-        let turn = LaunchArguments {
-            call,
-            number: *calls,
-            buffers: buffers.clone(),
-            host,
-            descriptors,
-            stream,
-        };
-        self.or_abort(follow(last_stream, stream).and_then(|()| self.runner.collective(&turn)))
-    }
-
-    /// Where each rank has the offered `areas` mapped, if they are symmetric.
-    fn descriptors(&self, areas: &[Area], buffers: &[Range<u64>; 2]) -> Option<Descriptors> {
-        // This is no address, but is not "no offer" either.
-        let mut descriptors = [[16; MAX_RANKS]; 2];
-        for area in
-            areas.iter().map(|&area| area as usize).filter(|&area| !buffers[area].is_empty())
-        {
-            descriptors[area] = self.segments.seen_at(self.rank(), buffers[area].clone())?;
-        }
-        Some(descriptors)
+        self.exclusively(|CallState { host, calls, last_stream, .. }| {
+            *calls += 1;
+            let launch =
+                Launch { call, number: *calls, buffers, host, segments: &self.segments, stream };
+            let ordered = order_after(last_stream, stream);
+            self.or_abort(ordered.and_then(|()| self.engines.calls.collective(&launch)))
+        })
     }
 }
 
-/// The staging memory can be in one call at a time. A capture runs nothing, and so takes no turn.
-fn follow(last: &mut Option<Stream>, stream: &Stream) -> Result<()> {
-    if last.as_ref().is_some_and(|last| last.raw() == stream.raw())
-        || stream.device().is_capturing(stream)?
-    {
+/// Makes `stream` wait for the stream of the `last` collective, since collectives share their staging
+/// memory. A call that is being captured does not run now, and so is left out of this order.
+fn order_after(last: &mut Option<Stream>, stream: &Stream) -> Result<()> {
+    let (device, is_same) = (stream.device(), |last: &Stream| last.raw() == stream.raw());
+    if last.as_ref().is_some_and(is_same) || device.is_capturing(stream.inner())? {
         return Ok(());
     }
-    last.replace(stream.clone()).map_or(Ok(()), |last| stream.follow(&last))
+    last.replace(stream.clone()).map_or(Ok(()), |last| device.order(last.inner(), stream.inner()))
 }

@@ -1,7 +1,8 @@
 //! Teams of GPUs or NPUs, with the feature `hip`, `cuda` or `acl`.
 //!
-//! Every call puts work on a stream and returns at once, unless the team spans hosts. Errors in that work, such as a dead peer,
-//! release its stream and come from [`DeviceTeam::synchronize`] or from the next call.
+//! Every call puts work on a stream and returns at once, unless the team spans hosts. If that work
+//! fails, for example because a peer has died, its stream is released, and [`DeviceTeam::synchronize`]
+//! or the next call returns the error.
 //!
 //! ```no_run
 //! use symcoll::device::{Backend, DeviceTeam};
@@ -21,19 +22,15 @@ mod array;
 mod backend;
 mod collective;
 #[cfg(any(feature = "hip", feature = "cuda"))]
-mod gpu;
-mod heap;
-#[cfg(feature = "acl")]
-mod npu;
+mod kernels;
 mod one_sided;
-mod relay;
-mod runner;
 mod team;
 
 pub use array::{DeviceArray, DeviceSlice, Number};
 pub use backend::Backend;
-pub use one_sided::{At, DeviceOperand, Quantifier, Query};
+pub use one_sided::{At, DeviceOperand, Query};
 pub use symcoll_core::Update;
+pub use symcoll_device::calls::Quantifier;
 pub use symcoll_device::{Graph, Operation, Stream};
 #[cfg(any(feature = "hip", feature = "cuda"))]
 pub use symcoll_gpu::{Kernel, Module, layout::Context as KernelContext};

@@ -1,8 +1,8 @@
 //! Transfers, signals, atomics and waits, in stream order.
 
-use symcoll_device::calls::{self, Change, Extent, OneSided};
+use symcoll_device::Target;
+use symcoll_device::calls::{self, OneSided, Quantifier};
 
-use super::runner::Target;
 use super::{DeviceSlice, DeviceTeam, Number, Stream, Update};
 use crate::{Cmp, DType, Error, Result, Signal};
 
@@ -15,28 +15,6 @@ impl<'a> DeviceSlice<'a> {
     /// The position `offset` elements in.
     pub fn at(self, offset: impl Into<Number<'a>>) -> At<'a> {
         At(self, offset.into())
-    }
-}
-
-/// How many of a set's elements a query is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quantifier {
-    /// Every one. The result is 1 if they all compare true, and otherwise 0.
-    All,
-    /// One, chosen fairly. The result is 0 or 1, and then its index.
-    Any,
-    /// All that compare true. The result is their number, and then their indices.
-    Some,
-}
-
-impl Quantifier {
-    /// The most words in the result for a set of `count` elements.
-    pub fn result_length(self, count: usize) -> usize {
-        match self {
-            Self::All => 1,
-            Self::Any => 2,
-            Self::Some => count.saturating_add(1),
-        }
     }
 }
 
@@ -125,14 +103,11 @@ impl DeviceTeam {
         rank: usize,
         stream: &Stream,
     ) -> Result<()> {
-        let call = calls::Atomic {
-            earlier: result(earlier, slot.0.dtype(), 1)?,
-            ..self.atomic_call(slot, update, rank)?
-        };
+        let call = self.atomic_call(slot, update, result(earlier, slot.0.dtype(), 1)?, rank)?;
         self.submit(OneSided::Atomic(call), rank.into(), stream)
     }
 
-    /// Holds `stream` until an element of this rank compares true. `seen` gets the value that did.
+    /// Makes `stream` wait until an element of this rank compares true. `seen` gets the value that did.
     pub fn wait_until<'a>(
         &self,
         slot: At,
@@ -143,6 +118,7 @@ impl DeviceTeam {
     ) -> Result<()> {
         let call = calls::Query {
             elements: self.element(comparable(slot)?, Some(1), Some(self.rank()))?,
+            quantifier: calls::Query::ONE,
             cmp: cmp as u64,
             operand: value.into().described()?,
             result: result(seen, slot.0.dtype(), 1)?,
@@ -151,26 +127,22 @@ impl DeviceTeam {
         self.submit(OneSided::Query(call), self.rank().into(), stream)
     }
 
-    /// Holds `stream` until `query` is satisfied, or at once if its set is empty.
+    /// Makes `stream` wait until `query` is satisfied. An empty set is satisfied at once.
     pub fn wait(&self, query: Query, stream: &Stream) -> Result<()> {
         self.query(query, true, stream)
     }
 
-    /// Writes the result of `query` as things stand when `stream` gets there.
+    /// Writes the result of `query` for the values that the elements have when `stream` gets there.
     pub fn test(&self, query: Query, stream: &Stream) -> Result<()> {
         self.query(query, false, stream)
     }
 
     fn query(&self, query: Query, blocks: bool, stream: &Stream) -> Result<()> {
         let Query { elements, status, cmp, operand, quantifier, .. } = query;
+        let count = elements.count();
         let each = |name: &str, list: Option<DeviceSlice>, dtype| match list {
-            Some(list) if (list.count(), list.dtype()) != (elements.count(), dtype) => {
-                Err(Error::Invalid(format!(
-                    "the {name} must be {} x {dtype}, not {} x {}",
-                    elements.count(),
-                    list.count(),
-                    list.dtype()
-                )))
+            Some(list) if (list.count(), list.dtype()) != (count, dtype) => {
+                Err(wrong_shape(&format!("the {name} must be"), count, dtype, list))
             }
             _ => Ok(list.map_or(0, DeviceSlice::address)),
         };
@@ -178,29 +150,20 @@ impl DeviceTeam {
             DeviceOperand::Scalar(number) => (number, None),
             DeviceOperand::Vector(values) => (0.into(), Some(values)),
         };
-        let extent = match quantifier {
-            Quantifier::All => Extent::All,
-            Quantifier::Any => Extent::Any,
-            Quantifier::Some => Extent::Some,
-        };
         let call = calls::Query {
             elements: self.element(comparable(elements.at(0))?, Some(0), Some(self.rank()))?,
             status: each("status", status, DType::U8)?,
-            extent,
+            quantifier: quantifier as u64,
             blocks: blocks.into(),
             cmp: cmp as u64,
             operand: scalar.described()?,
             operands: each("values", vector, elements.dtype())?,
-            result: result(
-                Some(query.result),
-                DType::U64,
-                quantifier.result_length(elements.count()),
-            )?,
+            result: result(Some(query.result), DType::U64, quantifier.result_length(count))?,
         };
         self.submit(OneSided::Query(call), self.rank().into(), stream)
     }
 
-    /// Each end comes with the rank whose copy it is, or `None` for memory of any kind here.
+    /// A put or a get. The remote end comes with its rank, and the local end with `None`.
     fn transfer(
         &self,
         (target, target_rank): (At, Option<usize>),
@@ -209,11 +172,10 @@ impl DeviceTeam {
         signal: Option<calls::Atomic>,
         stream: &Stream,
     ) -> Result<()> {
-        let (dtype, known) = (target.0.dtype(), count.known()?);
-        if source.0.dtype() != dtype {
+        let (dtype, given, known) = (target.0.dtype(), source.0.dtype(), count.known()?);
+        if given != dtype {
             return Err(Error::Invalid(format!(
-                "the source holds {}, and the target {dtype}",
-                source.0.dtype()
+                "the source holds {given}, and the target {dtype}"
             )));
         }
         let call = calls::Transfer {
@@ -223,46 +185,36 @@ impl DeviceTeam {
             size: dtype.size() as u64,
             signal: signal.unwrap_or_default(),
         };
-        let target = Target {
-            rank: target_rank.or(source_rank).unwrap_or(0),
-            is_read: source_rank.is_some(),
-        };
-        self.submit(OneSided::Transfer(call), target, stream)
+        let (rank, is_get) = (target_rank.or(source_rank).unwrap_or(0), source_rank.is_some());
+        self.submit(OneSided::Transfer(call), Target { rank, is_get }, stream)
     }
 
     fn submit(&self, call: OneSided, target: Target, stream: &Stream) -> Result<()> {
-        self.admit(stream)
-            .and_then(|()| self.or_abort(self.runner.one_sided(&call, target, stream)))
+        self.validate_stream(stream)?;
+        self.or_abort(self.engines.calls.one_sided(&call, target, stream))
     }
 
     fn signal_call(&self, slot: At, signal: Signal<Number>, rank: usize) -> Result<calls::Atomic> {
         if !slot.0.dtype().is_integer() {
             return Err(Error::Invalid(format!("a signal cannot be {}", slot.0.dtype())));
         }
-        self.atomic_call(slot, signal.into(), rank)
+        self.atomic_call(slot, signal.into(), 0, rank)
     }
 
-    fn atomic_call(&self, slot: At, update: Update<Number>, rank: usize) -> Result<calls::Atomic> {
-        let (dtype, zero) = (slot.0.dtype(), Number::from(0));
-        let (change, operand, expected) = match update {
-            Update::Load => (Change::Load, zero, zero),
-            Update::Store(value) => (Change::Store, value, zero),
-            Update::Exchange(value) => (Change::Exchange, value, zero),
-            Update::CompareExchange { expected, new } => (Change::CompareExchange, new, expected),
-            Update::Add(value) => (Change::Add, value, zero),
-            Update::Min(value) => (Change::Min, value, zero),
-            Update::Max(value) => (Change::Max, value, zero),
-            Update::And(value) => (Change::And, value, zero),
-            Update::Or(value) => (Change::Or, value, zero),
-            Update::Xor(value) => (Change::Xor, value, zero),
-        };
-        update.check(dtype)?;
-        let (element, operand, expected) =
-            (self.element(slot, Some(1), Some(rank))?, operand.described()?, expected.described()?);
-        Ok(calls::Atomic { element, change, operand, expected, earlier: 0 })
+    fn atomic_call(
+        &self,
+        slot: At,
+        update: Update<Number>,
+        earlier: u64,
+        rank: usize,
+    ) -> Result<calls::Atomic> {
+        update.check(slot.0.dtype())?;
+        let element = self.element(slot, Some(1), Some(rank))?;
+        calls::Atomic::new(element, update, earlier, Number::described)
     }
 
-    /// Checks what is known now of `count` elements from `at`, and finds them on `rank`.
+    /// Checks the bounds of `count` elements, as far as the host knows the numbers, and resolves the
+    /// array's address on `rank`.
     fn element(
         &self,
         At(array, offset): At,
@@ -272,32 +224,27 @@ impl DeviceTeam {
         let first = offset.known()?.unwrap_or(0);
         array.slice(first..first.saturating_add(count.unwrap_or(0)))?;
         let start = rank.map_or(Ok(array.address()), |rank| self.address_on(array, rank))?;
-        Ok(calls::Element {
-            start,
-            count: array.count() as u64,
-            kind: array.dtype().into(),
-            index: offset.described()?,
-        })
+        let (count, kind) = (array.count() as u64, array.dtype().into());
+        Ok(calls::Element { start, count, kind, index: offset.described()? })
     }
 }
 
 fn comparable(at: At) -> Result<At> {
-    at.0.dtype()
-        .is_scalar()
-        .then_some(at)
-        .ok_or_else(|| Error::Invalid(format!("a wait cannot compare {}", at.0.dtype())))
+    let error = || Error::Invalid(format!("a wait cannot compare {}", at.0.dtype()));
+    at.0.dtype().is_scalar().then_some(at).ok_or_else(error)
 }
 
 /// The address for `count` results of `dtype`, or zero for none.
 fn result(place: Option<DeviceSlice>, dtype: DType, count: usize) -> Result<u64> {
     match place {
         Some(place) if place.dtype() != dtype || place.count() < count => {
-            Err(Error::Invalid(format!(
-                "the result needs {count} x {dtype}, not {} x {}",
-                place.count(),
-                place.dtype()
-            )))
+            Err(wrong_shape("the result needs", count, dtype, place))
         }
         _ => Ok(place.map_or(0, DeviceSlice::address)),
     }
+}
+
+fn wrong_shape(subject: &str, count: usize, dtype: DType, given: DeviceSlice) -> Error {
+    let (given, given_type) = (given.count(), given.dtype());
+    Error::Invalid(format!("{subject} {count} x {dtype}, not {given} x {given_type}"))
 }

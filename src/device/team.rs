@@ -1,58 +1,63 @@
 //! A team whose members each have a device.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use symcoll_core::{CallKind, Signature, lock, zeroed};
-use symcoll_device::{Allocation, Device, Health, MAX_RANKS, StreamInner};
+use symcoll_device::{
+    Allocation, Device, Engine, Health, Heap, Host, MAX_RANKS, Segments, StreamInner,
+};
 use symcoll_runtime::Group;
 
-use super::array::Owner;
-use super::heap::{Heap, Segments, agree};
-use super::runner::{self, Runner};
+use super::backend::Engines;
 use super::{Backend, DeviceArray, DeviceSlice, Operation, Stream};
-use crate::{Cause, Context, DType, Element, ElementType, Error, Result, Team, Timeout};
+use crate::{Cause, Context, DType, Element, ElementType, Error, Result, Team};
 
-/// How long a wait for a stream goes on before it sleeps between looks.
-const PATIENT: Duration = Duration::from_millis(20);
+/// How long a wait for a stream yields before it starts to sleep between polls.
+const YIELDING: Duration = Duration::from_millis(20);
 
-/// Dropped ordinary arrays of up to this many bytes in all are kept for reuse, however small they are.
+/// Bytes of dropped private arrays that are kept for reuse, even if they are too small for a request.
 const SPARE: usize = 64 << 20;
 
 /// One rank's handle on a team of GPUs or NPUs: up to 16 on one host, or any number across hosts.
 /// Any thread may use it, but collective calls from two threads at once fail the team.
 ///
+/// Like a [`Team`], it dereferences to its [`Context`], which has its rank and size, `abort` and the
+/// timeouts. The context's own transfers and messages are on host memory, and are not stream-ordered.
+///
 /// Every member makes the same collective calls in the same order. Like freeing any device memory,
 /// dropping it waits for the device's work, so ranks that are threads should [`Self::close`] it.
 pub struct DeviceTeam {
     device: &'static dyn Device,
-    pub(super) runner: Arc<dyn Runner>,
-    order: Mutex<Order>,
+    pub(super) engines: Engines,
+    state: Mutex<CallState>,
     pub(super) segments: Segments,
     /// For the library's own copies, and for refused calls.
     pub(super) own_stream: Stream,
-    /// What the streams that have had its work ask for errors.
+    /// Given to each stream that it uses, so that the stream can report its failure.
     pub(super) health: Arc<dyn Health>,
     last_error: Arc<OnceLock<Error>>,
-    /// The first stream to give out, which was made before any rank could queue work.
+    /// What [`Self::stream`] returns first. It was primed before any rank could queue work.
     spare: Mutex<Option<Stream>>,
     /// Ordinary allocations, with their sizes.
     private: Mutex<Vec<(usize, Arc<Allocation>)>>,
     context: Context,
 }
 
-/// What keeps a team's collective calls in order.
-pub(super) struct Order {
-    /// The same ranks on the host, for allocating and for failure.
+/// What only the thread that is making a collective call uses.
+pub(super) struct CallState {
+    /// The same ranks on the CPU. The device team shares its failure state.
     pub host: Team,
+    /// How many collectives have been put on streams.
     pub calls: u64,
     pub last_stream: Option<Stream>,
     heap: Heap,
 }
 
-/// Outlives its team, since results that came after a failure stay wrong.
+/// Reports a team's failure even after the team is dropped, since the results on its streams stay wrong.
 struct TeamHealth {
-    runner: Weak<dyn Runner>,
+    engine: Weak<dyn Engine>,
     /// The failure that the team had when it was dropped.
     last_error: Arc<OnceLock<Error>>,
 }
@@ -61,12 +66,12 @@ impl Health for TeamHealth {
     fn check(&self) -> Result<()> {
         match self.last_error.get() {
             Some(error) => Err(error.clone()),
-            None => self.runner.upgrade().map_or(Ok(()), |runner| runner.check()),
+            None => self.engine.upgrade().map_or(Ok(()), |engine| engine.check()),
         }
     }
 
     fn is_retired(&self) -> bool {
-        self.runner.strong_count() == 0 && self.last_error.get().is_none()
+        self.engine.strong_count() == 0 && self.last_error.get().is_none()
     }
 }
 
@@ -79,42 +84,28 @@ impl DeviceTeam {
         let (host, size) = (team.split(0, 0)?, team.size());
         host.replace_timeout(team.group.attributed_timeout());
         if size > MAX_RANKS && host.group.remote().is_none() {
-            return Err(Error::Invalid(format!(
-                "a team of devices on one host has up to {MAX_RANKS} ranks, not {size}"
-            )));
+            let limit = format!("a team of devices on one host has up to {MAX_RANKS} ranks");
+            return Err(Error::Invalid(format!("{limit}, not {size}")));
         }
         host.exchange(Signature::new(CallKind::Split).list(&[backend as usize]), &[0u8])?;
-        let mut heap = Heap::new(agree(&host, backend.open(ordinal).and_then(Device::stream))?);
-        let (device, runner) = (heap.stream.device(), runner::start(backend, &host, &mut heap)?);
+        let (heap, engines) = backend.start(&host, ordinal)?;
+        let (device, engine) = (heap.stream.device(), Arc::downgrade(&engines.calls));
         let last_error = Arc::<OnceLock<Error>>::default();
         Ok(Self {
-            health: Arc::new(TeamHealth {
-                runner: Arc::downgrade(&runner),
-                last_error: Arc::clone(&last_error),
-            }),
+            health: Arc::new(TeamHealth { engine, last_error: Arc::clone(&last_error) }),
             last_error,
-            spare: Mutex::new(Some(agree(&host, new_stream(device, &*runner))?)),
+            spare: Mutex::new(Some(<dyn Host>::agree(&host, new_stream(device, &engines))?)),
             device,
-            runner,
+            engines,
             segments: heap.segments.clone(),
             own_stream: heap.stream.clone(),
             private: Mutex::default(),
             context: host.context(),
-            order: Mutex::new(Order { host, calls: 0, last_stream: None, heap }),
+            state: Mutex::new(CallState { host, calls: 0, last_stream: None, heap }),
         })
     }
 
-    /// This rank's number, from 0.
-    pub fn rank(&self) -> usize {
-        self.context.rank()
-    }
-
-    /// The number of ranks.
-    pub fn size(&self) -> usize {
-        self.context.size()
-    }
-
-    /// This rank's device.
+    /// The ordinal of this rank's device.
     pub fn ordinal(&self) -> usize {
         self.device.ordinal()
     }
@@ -123,9 +114,9 @@ impl DeviceTeam {
     pub fn stream(&self) -> Result<Stream> {
         let spare = lock(&self.spare).take();
         let stream =
-            spare.map_or_else(|| self.or_abort(new_stream(self.device, &*self.runner)), Ok)?;
+            spare.map_or_else(|| self.or_abort(new_stream(self.device, &self.engines)), Ok)?;
         stream.add_user(&self.health);
-        Ok(stream.guarded(AbortOnPanic(Arc::downgrade(&self.context.group))))
+        Ok(stream.guarded(AbortOnPanic(Arc::downgrade(&self.group))))
     }
 
     /// A stream of the program's own, such as a framework's current one.
@@ -141,13 +132,13 @@ impl DeviceTeam {
     /// the team has made a collective call on another.
     #[allow(unsafe_code)]
     pub unsafe fn borrow_stream(&self, raw: usize) -> Stream {
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the caller guarantees it.
         unsafe { Stream::borrowed(self.device, raw) }
     }
 
     /// Which operations this rank's device does itself, and which a host thread does for it.
     pub fn operations(&self) -> Vec<Operation> {
-        self.runner.operations()
+        self.engines.calls.operations()
     }
 
     /// Allocates `count` zeroed elements on every member. This is a collective call.
@@ -156,11 +147,10 @@ impl DeviceTeam {
     /// has dropped an array, a later allocation may wait for the device's work and reuse it.
     pub fn symmetric(&self, element: impl Into<ElementType>, count: usize) -> Result<DeviceArray> {
         let element @ ElementType { dtype, .. } = element.into();
-        let Order { host, heap, .. } = &mut *self.begin_host_call()?;
         let signature = Signature::new(CallKind::Window).dtype(element).count(count);
-        let (address, guard) =
-            heap.allocate(host, signature, count.saturating_mul(dtype.size()))?;
-        Ok(DeviceArray::new(address, dtype, count, Owner::Symmetric { _guard: guard }))
+        let bytes = count.saturating_mul(dtype.size());
+        let (address, guard) = self.on_host(|host, heap| heap.allocate(host, signature, bytes))?;
+        Ok(DeviceArray::new(address, dtype, count, guard))
     }
 
     /// Allocates `count` zeroed elements of ordinary device memory.
@@ -177,11 +167,8 @@ impl DeviceTeam {
     fn take_private(&self, dtype: DType, count: usize) -> Result<DeviceArray> {
         let (bytes, mut pool) = (count.saturating_mul(dtype.size()), lock(&self.private));
         let is_spare = |memory: &Arc<Allocation>| Arc::strong_count(memory) == 1;
-        let memory = match pool
-            .iter()
-            .filter(|(size, memory)| *size >= bytes && is_spare(memory))
-            .min_by_key(|entry| entry.0)
-        {
+        let fitting = pool.iter().filter(|(size, memory)| *size >= bytes && is_spare(memory));
+        let memory = match fitting.min_by_key(|entry| entry.0) {
             Some((_, spare)) => self.device.synchronize().map(|()| Arc::clone(spare))?,
             None => {
                 let spare: usize =
@@ -199,7 +186,7 @@ impl DeviceTeam {
             }
         };
         self.own_stream.zero(memory.address(), bytes)?;
-        Ok(DeviceArray::new(memory.address(), dtype, count, Owner::Private { _memory: memory }))
+        Ok(DeviceArray::new(memory.address(), dtype, count, memory))
     }
 
     /// Waits for `stream`, and copies `source` to the start of `target`.
@@ -225,10 +212,10 @@ impl DeviceTeam {
     /// Waits for the work on `stream`. Only if this succeeds can its results be trusted.
     pub fn synchronize(&self, stream: &Stream) -> Result<()> {
         self.check()?;
-        // The runtime's own wait would see neither Ctrl-C nor a failure that only `check` carries over.
-        let (group, started) = (&self.context.group, Instant::now());
-        while !self.or_abort(stream.device().is_idle(stream))? && self.check().is_ok() {
-            if started.elapsed() < PATIENT {
+        // This polls, as the vendor's blocking wait would notice neither Ctrl-C nor the team's failure.
+        let (group, started) = (&self.group, Instant::now());
+        while !self.or_abort(stream.device().is_idle(stream.inner()))? && self.check().is_ok() {
+            if started.elapsed() < YIELDING {
                 std::thread::yield_now();
             } else if (group.job().settings.interrupted)() {
                 group.fail("synchronize".into(), Cause::Interrupted { rank: self.rank() });
@@ -236,29 +223,28 @@ impl DeviceTeam {
                 std::thread::sleep((started.elapsed() / 256).min(Duration::from_millis(1)));
             }
         }
-        // Another team's failure on this stream is no reason to fail this one.
-        self.or_abort(stream.device().drain(stream)).and_then(|()| self.check())?;
+        // Another team's failure on this stream is reported, but does not fail this team.
+        self.or_abort(stream.device().drain(stream.inner())).and_then(|()| self.check())?;
         stream.check_users()
     }
 
     /// The team's failure, if one is known yet.
     pub fn check(&self) -> Result<()> {
-        if self.context.group.is_inherited() { Err(Error::Forked) } else { self.runner.check() }
+        if self.group.is_inherited() { Err(Error::Forked) } else { self.engines.calls.check() }
     }
 
     /// Refuses work on a failed team, or on another device's stream.
-    pub(super) fn admit(&self, stream: &Stream) -> Result<()> {
+    pub(super) fn validate_stream(&self, stream: &Stream) -> Result<()> {
         self.check()?;
         let is_own = std::ptr::addr_eq(stream.device(), self.device);
-        is_own
-            .then(|| stream.add_user(&self.health))
-            .ok_or_else(|| Error::Invalid("the stream belongs to another device".into()))
+        let foreign = || Error::Invalid("the stream belongs to another device".into());
+        is_own.then(|| stream.add_user(&self.health)).ok_or_else(foreign)
     }
 
     /// Fails the team if a runtime call has failed, as peers would wait for work that never ran.
     pub(super) fn or_abort<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
-            // A driver's error may only be the result of a failure that a kernel has reported.
+            // If a kernel has reported a failure, that caused the driver's error and takes precedence.
             if self.check().is_ok() {
                 self.abort(&error.to_string());
             }
@@ -266,88 +252,81 @@ impl DeviceTeam {
         })
     }
 
-    /// Fails the team on every member, which releases the streams that are waiting.
-    pub fn abort(&self, reason: &str) {
-        self.context.abort(reason);
-    }
-
-    /// Sets how long this rank's later work waits, and returns the earlier limit.
-    pub fn set_timeout(&self, timeout: Duration) -> Duration {
-        self.context.set_timeout(timeout)
-    }
-
-    /// As [`Context::replace_timeout`].
-    pub fn replace_timeout(&self, timeout: Timeout) -> Timeout {
-        self.context.replace_timeout(timeout)
-    }
-
     /// Waits for the work on `stream` and for every member to have done so, checks that they made
     /// the same calls, and leaves.
     pub fn close(self, stream: &Stream) -> Result<()> {
         self.barrier(stream)?;
         self.synchronize(stream)?;
-        self.begin_call()?.host.barrier()?;
-        self.context.group.close();
-        Ok(())
+        self.exclusively(|state| state.host.barrier()).map(|()| self.group.close())
     }
 
-    /// Takes the next place among the team's collective calls.
-    pub(super) fn begin_call(&self) -> Result<MutexGuard<'_, Order>> {
-        self.check()?;
-        match self.order.try_lock() {
-            Ok(order) => Ok(order),
-            Err(TryLockError::Poisoned(order)) => Ok(order.into_inner()),
-            Err(TryLockError::WouldBlock) => Err(self.context.group.fail_concurrent_calls()),
-        }
+    /// Runs `call` as the team's next collective call. If another thread is in one, the team fails.
+    pub(super) fn exclusively<R>(
+        &self,
+        call: impl FnOnce(&mut CallState) -> Result<R>,
+    ) -> Result<R> {
+        let _exclusive = self.check().and_then(|()| self.begin_exclusive_call())?;
+        call(&mut lock(&self.state))
     }
 
-    /// [`Self::begin_call`] for a call that is made on the host. Calls on streams are compared only
-    /// with each other, so this checks that every rank has made as many of those.
-    pub(super) fn begin_host_call(&self) -> Result<MutexGuard<'_, Order>> {
-        let order = self.begin_call()?;
-        let calls = order.host.exchange(Signature::new(CallKind::Window), &[order.calls])?;
-        if let Some(odd) = calls.iter().position(|&count| count != calls[0]) {
-            let side = |rank: usize| {
-                (rank, format!("an allocation or a compile after {} calls on streams", calls[rank]))
-            };
-            self.context.group.fail("window".into(), Cause::mismatch(side(0), side(odd)));
-        }
-        self.check().map(|()| order)
+    /// Runs a collective call that blocks on the host. The devices never compare its signature with
+    /// those of calls on streams, so this first checks that every rank has made as many of those.
+    pub(super) fn on_host<R>(
+        &self,
+        call: impl FnOnce(&dyn Host, &mut Heap) -> Result<R>,
+    ) -> Result<R> {
+        self.exclusively(|CallState { host, calls, heap, .. }| {
+            let all = host.exchange(Signature::new(CallKind::Window), &[*calls])?;
+            if let Some(odd) = all.iter().position(|&count| count != all[0]) {
+                let side = |rank: usize| {
+                    (
+                        rank,
+                        format!("an allocation or a compile after {} calls on streams", all[rank]),
+                    )
+                };
+                self.group.fail("window".into(), Cause::mismatch(side(0), side(odd)));
+            }
+            self.check().and_then(|()| call(host, heap))
+        })
     }
 
     /// The address of `rank`'s copy of `slice`, as mapped in this process.
     pub fn peer_address(&self, slice: DeviceSlice, rank: usize) -> Result<u64> {
         let address = self.address_on(slice, rank)?;
-        let is_mapped = rank == self.rank() || self.context.group.remote().is_none();
-        is_mapped
-            .then_some(address)
-            .ok_or_else(|| Error::Invalid("a team that spans hosts maps no peer's memory".into()))
+        let is_mapped = rank == self.rank() || self.group.remote().is_none();
+        let unmapped = || Error::Invalid("a team that spans hosts maps no peer's memory".into());
+        is_mapped.then_some(address).ok_or_else(unmapped)
     }
 
-    /// Where the team spans hosts, this rank's own address stands for every rank's.
+    /// [`Self::peer_address`], except that a team that spans hosts gives this rank's own address.
     pub(super) fn address_on(&self, slice: DeviceSlice, rank: usize) -> Result<u64> {
-        if rank >= self.size() {
-            return Err(Error::Invalid(format!(
-                "there is no rank {rank} in a team of {}",
-                self.size()
-            )));
+        let size = self.size();
+        if rank >= size {
+            return Err(Error::Invalid(format!("there is no rank {rank} in a team of {size}")));
         }
-        let address = self.segments.address_on(self.rank(), slice.addresses(), rank);
-        address
-            .ok_or_else(|| Error::Invalid("the array is not this team's symmetric memory".into()))
+        let foreign = || Error::Invalid("the array is not this team's symmetric memory".into());
+        self.segments.address_on(slice.addresses(), rank).ok_or_else(foreign)
+    }
+}
+
+impl Deref for DeviceTeam {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
     }
 }
 
 impl Drop for DeviceTeam {
     fn drop(&mut self) {
-        drop(AbortOnPanic(Arc::downgrade(&self.context.group)));
-        if self.context.group.is_inherited() {
-            // Its threads were not forked, and cannot be joined.
-            std::mem::forget(Arc::clone(&self.runner));
+        drop(AbortOnPanic(Arc::downgrade(&self.group)));
+        if self.group.is_inherited() {
+            // The engine's threads do not exist in a forked child, and cannot be joined.
+            std::mem::forget(self.engines.clone());
         } else if let Err(error) = self.device.synchronize() {
-            // Queued work may need the runner's thread in order to end, so that outlives it.
+            // Queued work may need the engine's thread in order to finish, so the engine is leaked.
             self.abort(&error.to_string());
-            std::mem::forget(Arc::clone(&self.runner));
+            std::mem::forget(self.engines.clone());
         }
         if let Err(error) = self.check() {
             let _ = self.last_error.set(error);
@@ -355,23 +334,21 @@ impl Drop for DeviceTeam {
     }
 }
 
-/// Fails a team if it is dropped in a panic. What is dropped next may wait for a stream that waits
+/// Fails a team if this is dropped during a panic. A later destructor may wait for a stream that waits
 /// for a peer, which in turn waits for this rank.
 struct AbortOnPanic(Weak<Group>);
 
 impl Drop for AbortOnPanic {
     fn drop(&mut self) {
         if let Some(group) = self.0.upgrade().filter(|_| std::thread::panicking()) {
-            group.fail(
-                "a call on the device".into(),
-                Cause::Died { rank: group.rank(), pid: std::process::id() },
-            );
+            let died = Cause::Died { rank: group.rank(), pid: std::process::id() };
+            group.fail("a call on the device".into(), died);
         }
     }
 }
 
-fn new_stream(device: &'static dyn Device, runner: &dyn Runner) -> Result<Stream> {
-    device.stream().and_then(|stream| runner.prime(&stream).map(|()| stream))
+fn new_stream(device: &'static dyn Device, engines: &Engines) -> Result<Stream> {
+    Stream::new(device).and_then(|stream| engines.calls.prime(&stream).map(|()| stream))
 }
 
 fn typed<T: Element>(slice: DeviceSlice) -> Result<DeviceSlice> {

@@ -32,13 +32,13 @@ pub fn graphs_replay(gpu: &OnDevice) -> Result<()> {
             team.allreduce_in_place(data, Op::Sum, stream)
         })?;
         gpu.world.barrier()?;
-        for turn in 0..6 {
-            team.upload(data, &vec![turn + team.rank() as u32; count], stream)?;
+        for round in 0..6 {
+            team.upload(data, &vec![round + team.rank() as u32; count], stream)?;
             // SAFETY: the team and the arrays outlive the loop, which has only this stream.
             unsafe { graph.launch(stream) }?;
             team.allreduce_in_place(data, Op::Sum, stream)?;
             team.allreduce_in_place(data, Op::Sum, &other)?;
-            assert!(team.download::<u32>(data, &other)? == vec![(turn + 1) * size.pow(3); count]);
+            assert!(team.download::<u32>(data, &other)? == vec![(round + 1) * size.pow(3); count]);
         }
         gpu.world.barrier()?;
     }

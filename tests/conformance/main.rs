@@ -317,6 +317,14 @@ mod npu {
         waits_across_hosts = primitives::waits, [2];
         atomics_across_hosts = primitives::atomics, [2];
         numbers_across_hosts = streams::numbers_in_device_memory, [2];
+        memory_is_reused_across_hosts = streams::dropped_memory_is_reused, [2];
+        sets_race_with_adds_across_hosts = streams::a_set_that_races_with_adds_is_not_lost, [2];
+    }
+    // Ranks 0 and 1 share a host, and still reach each other's devices through the network.
+    #[cfg(feature = "fabric")]
+    tests! { |_, case| as_processes(Launch::on_hosts(&[0, 0, 1]), case), cfg(test);
+        as_root_signals_within_and_across_hosts = primitives::signals, [3];
+        as_root_atomics_within_and_across_hosts = primitives::atomics, [3];
     }
     tests! { as_threads, cfg(test);
         random_calls_of_threads = collectives::random_calls, [3];

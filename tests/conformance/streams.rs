@@ -42,7 +42,7 @@ pub fn waits_hold_only_their_stream(device: &OnDevice) -> Result<()> {
     team.synchronize(&other)
 }
 
-/// Calls are queued on two streams in turn, far ahead of the device, and span many tiles.
+/// Calls are queued on two streams in turn, far ahead of the device, and span many chunks.
 pub fn long_queues(device: &OnDevice) -> Result<()> {
     let OnDevice { team, stream, .. } = device;
     let (other, size) = (team.stream()?, team.size() as i32);
@@ -50,8 +50,8 @@ pub fn long_queues(device: &OnDevice) -> Result<()> {
     for (count, calls) in [(100, 30), (15 << 20, 1)] {
         let data = long.slice(0..count)?;
         team.upload(data, &Vec::from_iter(0..count as i32), stream)?;
-        for turn in 0..calls {
-            let stream = [stream, &other][(calls - 1 - turn) % 2];
+        for round in 0..calls {
+            let stream = [stream, &other][(calls - 1 - round) % 2];
             (0..5).try_for_each(|_| {
                 team.collective(Collective::Broadcast { root: 0 }, data, None, stream)
             })?;
@@ -143,17 +143,17 @@ pub fn allocating_holds_up_no_put(device: &OnDevice) -> Result<()> {
 pub fn a_set_that_races_with_adds_is_not_lost(device: &OnDevice) -> Result<()> {
     let OnDevice { team, stream, .. } = device;
     let word = team.symmetric(DType::U64, 1)?;
-    for turn in 1..=crate::repeats(150_000) as u64 {
+    for round in 1..=crate::repeats(150_000) as u64 {
         if team.rank() == 1 {
             (0..2).try_for_each(|_| {
                 team.signal_op(word.all().at(0), Signal::Add(1.into()), 0, stream)
             })?;
             team.synchronize(stream)?;
         } else {
-            team.signal_op(word.all().at(0), Signal::Set((turn << 20).into()), 0, stream)?;
+            team.signal_op(word.all().at(0), Signal::Set((round << 20).into()), 0, stream)?;
             team.synchronize(stream)?;
             std::thread::sleep(Duration::from_micros(100));
-            assert_eq!(device.read::<u64>(word.all())?[0] >> 20, turn);
+            assert_eq!(device.read::<u64>(word.all())?[0] >> 20, round);
         }
     }
     Ok(())

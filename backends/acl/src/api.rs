@@ -189,6 +189,6 @@ impl Api {
 ///
 /// `pointer` is null or a C string.
 pub(crate) unsafe fn text(pointer: *const c_char) -> Option<String> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees it.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
 }

@@ -1,5 +1,5 @@
 //! The Ascend backend of symcoll. It has no kernels: every call becomes copies, value waits and
-//! the vendor's operators on the caller's stream, and a host thread does what those cannot.
+//! the vendor's operators on the caller's stream, and a proxy thread on the host does the rest.
 //!
 //! The vendor's libraries are loaded at run time, so building needs no SDK. Programs use the
 //! `symcoll` crate instead.
@@ -8,11 +8,11 @@
 
 #[allow(unsafe_code)]
 pub mod api;
-#[allow(unsafe_code)]
-mod device;
+mod engine;
 mod executor;
 mod host_copier;
-mod member;
+#[allow(unsafe_code)]
+mod memory;
 #[allow(unsafe_code)]
 mod npu;
 mod one_sided;
@@ -27,8 +27,6 @@ mod reducer;
 mod staging;
 mod stream_progress;
 
-pub use executor::{Collective, NpuExecutor};
+pub use engine::NpuEngine;
 pub use host_copier::Exclusively;
-pub use member::Member;
 pub use npu::Npu;
-pub use staging::{CHUNK, STAGING};

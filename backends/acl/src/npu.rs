@@ -1,14 +1,14 @@
-//! One NPU, as this process sees it.
+//! Opening an NPU, and making its context the calling thread's current one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::c_int;
 use std::sync::Mutex;
 
 use symcoll_core::{Error, Result, lock};
-use symcoll_device::call;
-use symcoll_device::loader::{Function, Handle, handle};
+use symcoll_device::loader::{Destructor, Handle, Owned, handle};
+use symcoll_device::{call, call_on};
+use symcoll_runtime::memory::fork_generation;
 
-use crate::api::{ACL_MODEL_RI_CAPTURE_MODE_RELAXED, Api, Runtime, text};
+use crate::api::{ACL_MODEL_RI_CAPTURE_MODE_RELAXED, Api, text};
 
 /// An NPU. It stays open for as long as the process lives.
 pub struct Npu {
@@ -18,9 +18,9 @@ pub struct Npu {
     pub(crate) name: String,
     /// The default context, which the frameworks use too.
     context: usize,
-    /// A forked child must leave its parent's objects alone.
+    /// The fork generation at opening. A forked child must not use its parent's device.
     generation: u32,
-    /// The ordinals of the devices that it has been allowed to reach.
+    /// The ordinals of the devices to which peer access is enabled.
     reachable: Mutex<BTreeSet<i32>>,
 }
 
@@ -28,7 +28,7 @@ impl Npu {
     /// How many devices there are. A missing library, or none at all, is an error.
     pub fn count() -> Result<usize> {
         let (api, mut count) = (Api::get()?, 0);
-        // SAFETY: it fills one integer.
+        // SAFETY: the call writes one integer.
         unsafe { call!(api, api.runtime.device_count, &mut count) }?;
         (count > 0).then_some(count as usize).ok_or_else(|| Error::Device("there is no NPU".into()))
     }
@@ -51,24 +51,16 @@ impl Npu {
             call!(api, api.runtime.physical_id, number, &mut physical_id)?;
             Ok((api.current_context(), text((api.runtime.chip_name.call)())))
         })?;
-        let (name, reachable) =
-            (name.unwrap_or_else(|| "Ascend".into()), Mutex::new([number].into()));
-        let npu = Self {
-            api,
-            ordinal: number,
-            physical_id,
-            name,
-            context,
-            generation: symcoll_runtime::memory::fork_generation(),
-            reachable,
-        };
+        let (name, generation) = (name.unwrap_or_else(|| "Ascend".into()), fork_generation());
+        let reachable = Mutex::new([number].into());
+        let npu = Self { api, ordinal: number, physical_id, name, context, generation, reachable };
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(npu))))
     }
 
-    /// Runs `calls` with this device current, and then puts the thread's own back.
+    /// Runs `calls` with this device current, and then restores the thread's previous context.
     pub(crate) fn enter<R>(&self, calls: impl FnOnce(&Api) -> Result<R>) -> Result<R> {
         let api = self.api;
-        if self.generation != symcoll_runtime::memory::fork_generation() {
+        if self.generation != fork_generation() {
             return Err(Error::Forked);
         }
         if api.current_context() == self.context {
@@ -81,29 +73,38 @@ impl Npu {
     pub(crate) fn ignore_captures(&self) -> Result<()> {
         let mut mode = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
         // SAFETY: it swaps one integer.
-        self.enter(|api| unsafe { call!(api, api.runtime.exchange_capture_mode, &mut mode) })
+        unsafe { call_on!(self, runtime.exchange_capture_mode(&mut mode)) }
     }
 
     /// Lets this device copy to and from the one with the ordinal `peer`.
-    pub(crate) fn reach(&self, peer: i32) -> Result<()> {
-        let mut reachable = lock(&self.reachable);
+    pub(crate) fn enable_peer(&self, peer: i32) -> Result<()> {
+        let (mut reachable, mut is_linked) = (lock(&self.reachable), 0);
         if reachable.contains(&peer) {
             return Ok(());
         }
-        // SAFETY: the first call fills one integer.
-        self.enter(|api| unsafe {
-            let mut is_linked = 0;
-            call!(api, api.runtime.can_reach, &mut is_linked, self.ordinal, peer)?;
-            if is_linked == 0 {
-                return Err(Error::Device(format!(
-                    "NPU {} has no link to NPU {peer}",
-                    self.ordinal
-                )));
-            }
-            call!(api, api.runtime.enable_peer, peer, 0)
-        })?;
+        // SAFETY: the call writes one integer.
+        unsafe { call_on!(self, runtime.can_reach(&mut is_linked, self.ordinal, peer)) }?;
+        if is_linked == 0 {
+            return Err(Error::Device(format!("NPU {} has no link to NPU {peer}", self.ordinal)));
+        }
+        // SAFETY: the call takes no pointers.
+        unsafe { call_on!(self, runtime.enable_peer(peer, 0)) }?;
         reachable.insert(peer);
         Ok(())
+    }
+
+    /// Owns the runtime's object whose handle `create` writes.
+    ///
+    /// # Safety
+    ///
+    /// `destroy` must be the function that destroys such an object.
+    pub(crate) unsafe fn create(
+        &'static self,
+        destroy: Destructor,
+        create: impl FnOnce(&mut Handle) -> Result<()>,
+    ) -> Result<Owned> {
+        // SAFETY: the caller guarantees the destructor, and `Owned` calls it once.
+        Owned::new(create, move |object| self.enter(|api| unsafe { call!(api, destroy, object) }))
     }
 }
 
@@ -111,7 +112,7 @@ impl Api {
     /// Zero if this thread has none, which the runtime reports as an error.
     fn current_context(&self) -> usize {
         let mut context = std::ptr::null_mut();
-        // SAFETY: it fills one handle.
+        // SAFETY: the call writes one handle.
         let found = unsafe { call!(self, self.runtime.current_context, &mut context) };
         found.map_or(0, |()| context.expose_provenance())
     }
@@ -126,41 +127,5 @@ impl Api {
         let earlier = self.current_context();
         let outcome = calls(self);
         if earlier == 0 { outcome } else { self.set_context(earlier).and(outcome) }
-    }
-}
-
-type Destructor = fn(&Runtime) -> Function<unsafe extern "C" fn(Handle) -> c_int>;
-
-/// One of the runtime's objects, and how to destroy it.
-pub(crate) struct Owned {
-    npu: &'static Npu,
-    number: usize,
-    destructor: Destructor,
-}
-
-impl Owned {
-    pub fn create(
-        npu: &'static Npu,
-        destructor: Destructor,
-        create: impl FnOnce(&Api, &mut Handle) -> Result<()>,
-    ) -> Result<Self> {
-        npu.enter(|api| {
-            let mut created = std::ptr::null_mut();
-            create(api, &mut created)?;
-            Ok(Self { npu, number: created.expose_provenance(), destructor })
-        })
-    }
-
-    pub fn handle(&self) -> Handle {
-        handle(self.number)
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: the object was made to go with this destructor, and is not used again.
-        let _ = self
-            .npu
-            .enter(|api| unsafe { call!(api, (self.destructor)(&api.runtime), self.handle()) });
     }
 }

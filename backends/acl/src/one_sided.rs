@@ -1,14 +1,11 @@
-//! Sorts the one-sided calls into those that a stream can do, and errands for the host.
-
-use std::sync::Arc;
+//! Puts each one-sided call on a stream: as the runtime's own tasks where it has them, and otherwise
+//! as an operation of the proxy thread.
 
 use symcoll_core::{Cmp, DType, Result};
-use symcoll_device::Stream;
-use symcoll_device::calls::{Atomic, Change, Element, Extent, Number, OneSided, Query, Transfer};
+use symcoll_device::calls::{OneSided, Query, out_of_bounds};
 use symcoll_runtime::CallSite;
 
-use crate::Member;
-use crate::host_copier::HostCopier;
+use crate::proxy::Proxy;
 use crate::queue::{Queue, Until};
 
 /// The families of one-sided calls, and whether each is native.
@@ -27,81 +24,55 @@ pub(crate) const OPERATIONS: [(&str, bool); 6] = [
 const CALL: CallSite = CallSite { call: "a one-sided call", sequence: None };
 const WAIT: CallSite = CallSite { call: "wait_until", sequence: None };
 
-impl Member {
-    /// Puts `call` on `stream`. It waits for neither the device nor a peer.
-    pub fn one_sided(&self, call: &OneSided, stream: &Stream) -> Result<()> {
-        self.npu.queue(stream, |queue| {
-            queue.refuse_capture()?;
-            match *call {
-                OneSided::Transfer(call) => {
-                    self.transfer(queue, call).and_then(|()| self.atomic(queue, call.signal))
+/// Puts `call` on `queue`. It waits for neither the device nor a peer.
+pub(crate) fn enqueue(call: &OneSided, proxy: &Proxy, queue: &Queue) -> Result<()> {
+    queue.refuse_capture()?;
+    let atomic = match *call {
+        OneSided::Atomic(call) => call,
+        OneSided::Transfer(call) => {
+            match call.resolve(&unreadable) {
+                Ok((target, source, bytes)) => queue.copy(target, source, bytes)?,
+                Err(_) => proxy.run(queue, (CALL, None), move |host| host.transfer(&call))?,
+            }
+            call.signal
+        }
+        OneSided::Query(call) => {
+            return match native_wait(&call) {
+                Some((word, conditions)) => {
+                    proxy.wait(queue, (WAIT, Some(call)), word, &conditions)
                 }
-                OneSided::Atomic(call) => self.atomic(queue, call),
-                OneSided::Query(call) => match native_wait(&call) {
-                    Some((word, conditions)) => {
-                        self.proxy.wait(queue, (WAIT, Some(call)), word, &conditions)
-                    }
-                    None => self.proxy.operation(
-                        queue,
-                        (WAIT, Some(call)),
-                        Arc::new(move |host_copier| host_copier.query(&call)),
-                    ),
-                },
-            }
-        })
-    }
-
-    fn transfer(&self, queue: &Queue, call: Transfer) -> Result<()> {
-        let count = call.count.known();
-        match count
-            .and_then(|count| Some((known(call.target, count)?, known(call.source, count)?, count)))
-        {
-            Some((target, source, count)) => {
-                queue.copy(target, source, (count * call.size) as usize)
-            }
-            None => self.once(queue, move |host_copier| host_copier.transfer(&call)),
+                None => proxy.run(queue, (WAIT, Some(call)), move |host| host.query(&call)),
+            };
         }
-    }
-
-    /// A signal set takes the team's lock too. As a plain copy, it could land between the read and the
-    /// write of an add, and be lost.
-    fn atomic(&self, queue: &Queue, call: Atomic) -> Result<()> {
-        match call.change {
-            Change::None => Ok(()),
-            _ => self.once(queue, move |host_copier| host_copier.atomic(&call)),
-        }
-    }
-
-    fn once(
-        &self,
-        queue: &Queue,
-        operation: impl Fn(&HostCopier) -> Result<()> + Send + Sync + 'static,
-    ) -> Result<()> {
-        self.proxy.operation(
-            queue,
-            (CALL, None),
-            Arc::new(move |host_copier| operation(host_copier).map(|()| true)),
-        )
+    };
+    // Even setting a signal takes the team's lock. A plain copy could land between the read and the
+    // write of an add, and be lost.
+    if atomic.is_none() {
+        Ok(())
+    } else {
+        proxy.run(queue, (CALL, None), move |host| host.atomic(&atomic))
     }
 }
 
-fn known(element: Element, count: u64) -> Option<u64> {
-    element.address(element.index.known()?, count)
+/// Fails to resolve a number in device memory, whose value is not known until the stream gets there.
+fn unreadable(_: &mut [u8], _: u64) -> Result<()> {
+    Err(out_of_bounds())
 }
 
-fn value(number: Number, element: Element) -> Option<u64> {
-    number.known().map(|_| number.converted(element.kind.dtype()).bits)
-}
-
-/// The word, and the conditions on it in turn, that make up `call`, if a stream can wait for it.
+/// If the runtime can wait for `call`, the word to wait on, and the conditions to wait for in order.
 fn native_wait(call: &Query) -> Option<(u64, Vec<Until>)> {
-    let (dtype, value) = (call.elements.kind.dtype(), value(call.operand, call.elements)?);
-    if call.extent != Extent::One || call.result != 0 || !matches!(dtype, DType::U64 | DType::I64) {
+    let dtype = call.elements.kind.dtype();
+    if call.quantifier != Query::ONE
+        || call.result != 0
+        || !matches!(dtype, DType::U64 | DType::I64)
+    {
         return None;
     }
+    let word = call.elements.resolve(1, &unreadable).ok()?;
+    let value = call.operand.resolve(dtype, &unreadable).ok()?;
     let least = match Cmp::from_repr(call.cmp as usize)? {
-        Cmp::Eq => return Some((known(call.elements, 1)?, vec![Until::Equals(value)])),
-        Cmp::Ne if value == 0 => return Some((known(call.elements, 1)?, vec![Until::NotZero])),
+        Cmp::Eq => return Some((word, vec![Until::Equals(value)])),
+        Cmp::Ne if value == 0 => return Some((word, vec![Until::NotZero])),
         Cmp::Ge => value,
         Cmp::Gt => value.checked_add(1)?,
         _ => return None,
@@ -113,5 +84,5 @@ fn native_wait(call: &Query) -> Option<(u64, Vec<Until>)> {
         (DType::U64, _) => vec![Until::Reaches(least)],
         _ => vec![Until::NotNegative, Until::Reaches(least)],
     };
-    Some((known(call.elements, 1)?, conditions))
+    Some((word, conditions))
 }

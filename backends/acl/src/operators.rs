@@ -4,12 +4,12 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use symcoll_core::{DType, Result};
-use symcoll_device::loader::{Function, Handle};
+use symcoll_device::loader::{Function, Handle, at};
 use symcoll_device::{Allocation, Device, call};
 
 use crate::Npu;
 use crate::api::*;
-use crate::queue::{Queue, at};
+use crate::queue::Queue;
 
 /// Elements in this rank's memory, which start on a cache line and have 32 spare bytes after them.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub(crate) struct Vector {
     pub count: usize,
 }
 
-/// What changes a target, given a source that is as long or has one element.
+/// An in-place operator on a target. Its source has the same length, or one element.
 #[derive(Clone, Copy)]
 pub(crate) enum Operator {
     /// The target becomes the source, in its own type.
@@ -42,7 +42,7 @@ pub(crate) fn data_type(dtype: DType) -> c_int {
     }
 }
 
-/// The memory that operators ask for. Queued work may be using a smaller block, so each is kept.
+/// The operators' temporary memory. It grows by adding a block, as queued work may be using the old ones.
 pub(crate) struct Workspace {
     npu: &'static Npu,
     blocks: Vec<Allocation>,
@@ -116,21 +116,11 @@ struct Tensor<'a> {
 
 impl<'a> Tensor<'a> {
     fn new(api: &'a Api, Vector { address, dtype, count }: Vector) -> Result<Self> {
-        let (create, shape, stride) = (api.tensors.create, count as i64, 1);
+        let (create, kind, data) = (api.tensors.create, data_type(dtype), at(address));
+        let (shape, stride) = (&(count as i64), &1);
         // SAFETY: each list has the one entry stated, and is copied.
-        let handle = unsafe {
-            (create.call)(
-                &shape,
-                1,
-                data_type(dtype),
-                &stride,
-                0,
-                ACL_FORMAT_ND,
-                &shape,
-                1,
-                at(address),
-            )
-        };
+        let handle =
+            unsafe { (create.call)(shape, 1, kind, stride, 0, ACL_FORMAT_ND, shape, 1, data) };
         api.check(create.name, handle.is_null().into()).map(|()| Self { api, handle })
     }
 }

@@ -6,7 +6,7 @@
 
 use strum::VariantArray;
 use symcoll_core::executor::Combine;
-use symcoll_core::{DType, Op, OpKind, Result, reference};
+use symcoll_core::{DType, OpKind, Result, reference};
 use symcoll_device::{Device, Stream, StreamInner};
 
 use crate::Npu;
@@ -16,20 +16,21 @@ use crate::reducer::{Pass, Reducer, TYPES};
 /// Bytes in each input.
 const BYTES: usize = 4096;
 
-/// Each type and operator, and whether the device is exact for teams of up to `size`.
+/// A type, an operator, and whether the device's results have the CPU's bits.
+pub(crate) type Reduction = (DType, OpKind, bool);
+
+/// Tries every reduction that the device has, with the inputs of `size` ranks.
 pub(crate) fn run(
     npu: &'static Npu,
     reducer: &mut Reducer,
     stream: &Stream,
     size: usize,
-) -> Result<Vec<(DType, OpKind, bool)>> {
+) -> Result<Vec<Reduction>> {
     let size = size.max(2);
     let memory = npu.allocate(2 * size * BYTES)?;
-    let pointers = Vec::from_iter(
-        (0..2 * size).map(|index| DevicePointer::own(memory.address()).skip(index * BYTES)),
-    );
-    let (sources, targets) = pointers.split_at(size);
-    let (mut verdicts, mut results) = (Vec::new(), vec![0; size * BYTES]);
+    let pointer = |index| DevicePointer::own(memory.address()).skip(index * BYTES);
+    let [sources, targets] = [0..size, size..2 * size].map(|all| Vec::from_iter(all.map(pointer)));
+    let (mut reductions, mut results, how) = (Vec::new(), vec![0; size * BYTES], Combine::Prefix);
     for dtype in TYPES {
         let inputs = Vec::from_iter((0..size).map(|rank| input(dtype, rank)));
         stream.upload(sources[0].address, &inputs.concat())?;
@@ -37,28 +38,23 @@ pub(crate) fn run(
             .iter()
             .map(|kind| kind.with_factor(if dtype.is_integer() { -3.0 } else { 0.3 }));
         for op in ops.filter(|op| op.check(dtype).is_ok()) {
-            let pass = Pass {
-                dtype,
-                op,
-                how: Combine::Prefix,
-                sources: sources.into(),
-                targets: targets.into(),
-                bytes: BYTES,
-            };
+            let (sources, targets) = (sources.clone(), targets.clone());
+            let pass = Pass { dtype, op, how, sources, targets, bytes: BYTES };
             npu.queue(stream, |queue| reducer.run(queue, &pass))?;
-            stream.download(&mut results, targets[0].address)?;
-            verdicts.push((dtype, op.into(), is_exact(dtype, op, &inputs, &results)));
+            stream.download(&mut results, pass.targets[0].address)?;
+            let expected = crate::host_copier::reduce((dtype, op), how, &inputs).concat();
+            reductions.push((
+                dtype,
+                op.into(),
+                reference::differences(dtype, &results, &expected) == 0,
+            ));
         }
     }
-    Ok(verdicts)
+    Ok(reductions)
 }
 
-fn is_exact(dtype: DType, op: Op, inputs: &[Vec<u8>], prefixes: &[u8]) -> bool {
-    let expected = crate::host_copier::reduce((dtype, op), Combine::Prefix, inputs).concat();
-    reference::differences(dtype, prefixes, &expected) == 0
-}
-
-/// The first two ranks meet in every pair of edge values. Then come ordinary numbers, and any bits.
+/// The input of `rank`. Ranks 0 and 1 together cover every pair of edge values. Ordinary numbers and
+/// random bits follow.
 fn input(dtype: DType, rank: usize) -> Vec<u8> {
     let (least, most) = (f32::from_bits(1).into(), f32::MAX.into());
     let edges = [

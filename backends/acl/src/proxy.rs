@@ -1,8 +1,10 @@
-//! The host thread. It runs the errands at which streams stop, and watches every wait, since a
-//! value wait has no timeout. Once the team has failed, it releases them all, or ends the process if
-//! one is on a borrowed stream, whose later work would consume garbage.
+//! The proxy thread. It runs the operations that an NPU lacks, while their streams wait. It also
+//! watches every value wait, since those have no timeout and cannot see a dead peer.
+//!
+//! Once the team has failed, it releases all the waiting streams. If one is borrowed, it ends the
+//! process instead, as the program's later work on that stream would read wrong values.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::JoinHandle;
@@ -17,17 +19,17 @@ use symcoll_runtime::{CallSite, Group, StallDetector};
 
 use crate::host_copier::HostCopier;
 use crate::queue::{DevicePointer, Queue, Until};
-use crate::stream_progress::{ProxyOperation, Reason, Stop, StreamProgress, Words};
+use crate::stream_progress::{Reason, Stop, StreamProgress, Words};
 use crate::{Npu, staging};
 
 /// The most streams that have a team's work under way at once.
-const MAX_TRACKS: usize = 2048;
+const MAX_STREAMS: usize = 2048;
 /// The time between checks on the peers.
 const TICK: Duration = Duration::from_millis(10);
-/// The longest pause between looks at an errand.
+/// The longest pause between polls while a proxy operation is pending.
 const POLL: Duration = Duration::from_millis(1);
 
-/// How long a release waits for a stopped peer to hear of the failure.
+/// How long to wait for the peers to acknowledge a failure, before releasing the streams anyway.
 const ACKNOWLEDGEMENT: Duration = Duration::from_secs(1);
 
 /// The call in which a stream stops, and the query if it is a wait on a signal.
@@ -46,29 +48,29 @@ pub(crate) struct FlagWait {
 
 #[derive(Default)]
 struct ProxyState {
-    tracks: Vec<StreamProgress>,
+    streams: Vec<StreamProgress>,
     flag_waits: VecDeque<FlagWait>,
     has_new_work: bool,
-    is_dismissed: bool,
+    should_exit: bool,
 }
 
 pub(crate) struct Proxy {
-    group: Arc<Group>,
+    pub group: Arc<Group>,
     shared: Arc<(Mutex<ProxyState>, Condvar)>,
     thread: Option<JoinHandle<()>>,
     words: Allocation,
 }
 
 impl Proxy {
-    /// `flags` is the address of this rank's own.
+    /// Starts the thread. `flags` is the address of the flags in this rank's staging memory.
     pub fn start(
         npu: &'static Npu,
         host_copier: HostCopier,
         flags: u64,
         stream: &Stream,
     ) -> Result<Self> {
-        let (words, shared) = (npu.allocate(MAX_TRACKS * Words::BYTES)?, Arc::default());
-        stream.zero(words.address(), MAX_TRACKS * Words::BYTES)?;
+        let (words, shared) = (npu.allocate(MAX_STREAMS * Words::BYTES)?, Arc::default());
+        stream.zero(words.address(), MAX_STREAMS * Words::BYTES)?;
         let ((stall_detectors, flag_wait), group) =
             (Default::default(), Arc::clone(&host_copier.group));
         let worker = Worker {
@@ -84,30 +86,31 @@ impl Proxy {
         Ok(Self { group, shared, thread: Some(thread), words })
     }
 
-    pub fn expect(&self, flag_wait: FlagWait) -> Result<()> {
+    /// Adds a collective's wait to those that the thread watches.
+    pub fn watch(&self, flag_wait: FlagWait) -> Result<()> {
         self.state_if_healthy().map(|mut state| state.flag_waits.push_back(flag_wait))
     }
 
-    /// After a failure the host thread looks once at what is pending, so nothing may be added then.
+    /// Locks the state, unless the team has failed: the thread checks for borrowed streams only once then.
     fn state_if_healthy(&self) -> Result<MutexGuard<'_, ProxyState>> {
         let state = lock(&self.shared.0);
         self.group.check().map(|()| state).map_err(|halted| self.group.error(halted))
     }
 
-    /// Holds the stream until the host has done `operation`.
-    pub fn operation(
+    /// Makes the stream wait while the proxy thread repeats `operation`, until that returns true.
+    pub fn run(
         &self,
         queue: &Queue,
         caller: Caller,
-        operation: ProxyOperation,
+        operation: impl Fn(&HostCopier) -> Result<bool> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.on_track(queue, |mark, words| {
-            let ticket = mark(Some((caller, Reason::ProxyOperation(operation))))?;
-            queue.wait(words.gate, Until::Reaches(ticket))
+        self.with_progress(queue, |mark, words| {
+            let sequence = mark(Some((caller, Reason::ProxyOperation(Arc::new(operation)))))?;
+            queue.wait(words.gate, Until::Reaches(sequence))
         })
     }
 
-    /// Has the stream wait by itself for each of `conditions` on `word`.
+    /// Puts a value wait on the stream for each of `conditions` on `word`, and watches them.
     pub fn wait(
         &self,
         queue: &Queue,
@@ -115,7 +118,7 @@ impl Proxy {
         word: u64,
         conditions: &[Until],
     ) -> Result<()> {
-        self.on_track(queue, |mark, _| {
+        self.with_progress(queue, |mark, _| {
             for &until in conditions {
                 mark(Some((caller, Reason::Word(word, until))))?;
                 queue.wait(word, until)?;
@@ -124,35 +127,31 @@ impl Proxy {
         })
     }
 
-    /// `tasks` gets a function that has the stream write its next ticket, and notes any stop there.
-    fn on_track(
+    /// Runs `tasks` with the stream's words, and with a function that makes the stream write its next
+    /// sequence number and records the stop that follows, if any.
+    fn with_progress(
         &self,
         queue: &Queue,
         tasks: impl FnOnce(&dyn Fn(Option<(Caller, Reason)>) -> Result<u64>, Words) -> Result<()>,
     ) -> Result<()> {
         let ((state, new_work), stream) = (&*self.shared, queue.stream.addr());
-        let (index, turn) = lock(state).assign(stream)?;
-        let (_turn, words) = (lock(&turn), Words::of(self.words.address(), index));
+        let (index, enqueuing) = lock(state).assign(stream)?;
+        let (_enqueuing, words) = (lock(&enqueuing), Words::of(self.words.address(), index));
         let mark = |stop: Option<(Caller, Reason)>| {
             let mut state = if stop.is_some() { self.state_if_healthy()? } else { lock(state) };
             if let Some((_, Reason::ProxyOperation(_))) = stop {
                 state.has_new_work = true;
                 new_work.notify_one();
             }
-            let track = &mut state.tracks[index];
-            track.issued += 1;
-            let ticket = track.issued;
-            let is_borrowed = queue.is_borrowed;
-            track.stops.extend(stop.map(|((site, query), reason)| Stop {
-                ticket,
-                site,
-                query,
-                is_borrowed,
-                reason,
-            }));
-            // A full stream blocks the caller until the host thread has made room in it.
+            let progress = &mut state.streams[index];
+            progress.issued += 1;
+            let (sequence, is_borrowed) = (progress.issued, queue.is_borrowed);
+            if let Some(((site, query), reason)) = stop {
+                progress.stops.push_back(Stop { sequence, site, query, is_borrowed, reason });
+            }
+            // The write blocks if the stream is full, and only the proxy thread can then make room.
             drop(state);
-            queue.write(words.progress, ticket).map(|()| ticket)
+            queue.write(words.progress, sequence).map(|()| sequence)
         };
         tasks(&mark, words)
     }
@@ -160,7 +159,7 @@ impl Proxy {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        lock(&self.shared.0).is_dismissed = true;
+        lock(&self.shared.0).should_exit = true;
         self.shared.1.notify_one();
         drop(self.thread.take().map(JoinHandle::join));
     }
@@ -168,18 +167,19 @@ impl Drop for Proxy {
 
 impl ProxyState {
     fn assign(&mut self, stream: usize) -> Result<(usize, Arc<Mutex<()>>)> {
-        let tracks = &mut self.tracks;
-        let own = tracks.iter().position(|track| track.stream == stream);
-        let index =
-            own.or_else(|| tracks.iter().position(StreamProgress::is_idle)).unwrap_or(tracks.len());
-        if index == MAX_TRACKS {
+        let streams = &mut self.streams;
+        let own = streams.iter().position(|progress| progress.stream == stream);
+        let index = own
+            .or_else(|| streams.iter().position(StreamProgress::is_idle))
+            .unwrap_or(streams.len());
+        if index == MAX_STREAMS {
             return Err(Error::Exhausted(format!(
-                "{MAX_TRACKS} streams have this team's work, which is the limit"
+                "{MAX_STREAMS} streams have this team's work, which is the limit"
             )));
         }
-        tracks.resize_with(tracks.len().max(index + 1), StreamProgress::default);
-        tracks[index].stream = stream;
-        Ok((index, Arc::clone(&tracks[index].turn)))
+        streams.resize_with(streams.len().max(index + 1), StreamProgress::default);
+        streams[index].stream = stream;
+        Ok((index, Arc::clone(&streams[index].enqueuing)))
     }
 }
 
@@ -188,9 +188,9 @@ struct Worker {
     host_copier: HostCopier,
     words: u64,
     flags: u64,
-    /// By track: the ticket at which it was last found waiting.
-    stall_detectors: Vec<(u64, StallDetector)>,
-    /// Likewise for the oldest meeting, by its progress.
+    /// For each stream, the sequence number at which it was last found waiting.
+    stall_detectors: BTreeMap<usize, (u64, StallDetector)>,
+    /// The same for the oldest flag wait, which is identified by its progress value.
     flag_wait: (u64, StallDetector),
     /// Whether the team has failed, and its streams may go on.
     is_releasing: bool,
@@ -213,19 +213,19 @@ impl Worker {
             if let (Err(halted), false) = (group.check(), self.is_releasing) {
                 self.prepare_release(&group.error(halted));
             }
-            let has_moved = self.look(is_review).map_err(fail) == Ok(true);
+            let has_moved = self.poll(is_review).map_err(fail) == Ok(true);
             let mut state = lock(&shared.0);
-            if state.is_dismissed {
+            if state.should_exit {
                 return;
             }
             if has_moved | std::mem::take(&mut state.has_new_work) {
                 last_work = Instant::now();
                 continue;
             }
-            let is_polling = |track: &StreamProgress| {
-                track.has_operation() || (group.check().is_err() && !track.stops.is_empty())
+            let is_polling = |progress: &StreamProgress| {
+                progress.has_operation() || (group.check().is_err() && !progress.stops.is_empty())
             };
-            let pause = if state.tracks.iter().any(is_polling) {
+            let pause = if state.streams.iter().any(is_polling) {
                 POLL.min(last_work.elapsed() / 8)
             } else {
                 TICK
@@ -240,7 +240,8 @@ impl Worker {
         // If the device cannot be read, everything counts as unfinished.
         let _ = self.stopped().and(self.awaited_in_flag_waits());
         let (group, state) = (&self.host_copier.group, lock(&self.shared.0));
-        let stops = state.tracks.iter().flat_map(|track| &track.stops).map(|stop| stop.is_borrowed);
+        let stops =
+            state.streams.iter().flat_map(|progress| &progress.stops).map(|stop| stop.is_borrowed);
         let waits = state.flag_waits.iter().filter(|flag_wait| !flag_wait.ranks.is_empty());
         if stops
             .chain(waits.map(|flag_wait| flag_wait.is_borrowed))
@@ -251,46 +252,40 @@ impl Worker {
         }
         drop(state);
         let started = Instant::now();
-        while !group.acknowledge_failure() && started.elapsed() < ACKNOWLEDGEMENT {
+        // A team that spans hosts puts no signals on its streams.
+        while group.remote().is_none()
+            && !group.acknowledge_failure()
+            && started.elapsed() < ACKNOWLEDGEMENT
+        {
             std::thread::sleep(POLL);
         }
         self.is_releasing = true;
     }
 
-    /// Attends to every stream that has stopped, and says whether one could go on.
-    fn look(&mut self, is_review: bool) -> Result<bool> {
-        let mut has_moved = false;
+    /// Serves every stream that has stopped, and returns whether any was released. In a review, it also
+    /// checks the others' waits for dead peers and timeouts.
+    fn poll(&mut self, is_review: bool) -> Result<bool> {
+        let (host, mut has_moved) = (&self.host_copier, false);
+        let holds = |word, until: Until| host.read(word, 1).map(|value| until.holds(value[0]));
         for (index, stop) in self.stopped()? {
-            let has_failed = self.is_releasing;
             let is_over = match &stop.reason {
-                Reason::ProxyOperation(operation) => has_failed || operation(&self.host_copier)?,
-                &Reason::Word(word, until) if has_failed => {
-                    has_moved |=
-                        !until.holds(self.host_copier.read(DevicePointer::own(word), 1)?[0]);
-                    self.host_copier
-                        .write(DevicePointer::own(word), &[until.witness()])
-                        .map(|()| true)?
+                Reason::ProxyOperation(operation) => self.is_releasing || operation(host)?,
+                &Reason::Word(word, until) if self.is_releasing => {
+                    has_moved |= !holds(word, until)?;
+                    host.write(DevicePointer::own(word), &[until.witness()]).map(|()| true)?
                 }
-                &Reason::Word(word, until) => {
-                    !is_review
-                        || until.holds(self.host_copier.read(DevicePointer::own(word), 1)?[0])
-                }
+                &Reason::Word(word, until) => !is_review || holds(word, until)?,
             };
             if is_over && matches!(stop.reason, Reason::ProxyOperation(_)) {
-                self.host_copier
-                    .write(DevicePointer::own(Words::of(self.words, index).gate), &[stop.ticket])?;
-                lock(&self.shared.0).tracks[index].stops.pop_front();
+                host.write(
+                    DevicePointer::own(Words::of(self.words, index).gate),
+                    &[stop.sequence],
+                )?;
+                lock(&self.shared.0).streams[index].stops.pop_front();
                 has_moved = true;
             } else if is_review && !is_over {
-                self.stall_detectors
-                    .resize_with(self.stall_detectors.len().max(index + 1), Default::default);
-                review(
-                    &self.host_copier,
-                    &mut self.stall_detectors[index],
-                    stop.ticket,
-                    (stop.site, stop.query),
-                    &[None],
-                );
+                let watched = self.stall_detectors.entry(index).or_default();
+                review(host, watched, stop.sequence, (stop.site, stop.query), &[None]);
             }
         }
         if is_review {
@@ -299,17 +294,15 @@ impl Worker {
         Ok(has_moved)
     }
 
+    /// Reads the progress words, and returns each waiting stream's index and stop.
     fn stopped(&self) -> Result<Vec<(usize, Stop)>> {
-        let busy = lock(&self.shared.0).tracks.iter().rposition(|track| !track.is_idle());
+        let busy = lock(&self.shared.0).streams.iter().rposition(|progress| !progress.is_idle());
         let stride = Words::BYTES / size_of::<u64>();
-        let words = self.host_copier.read::<u64>(
-            DevicePointer::own(self.words),
-            busy.map_or(0, |last| last + 1) * stride,
-        )?;
+        let words = self.host_copier.read(self.words, busy.map_or(0, |last| last + 1) * stride)?;
         let mut state = lock(&self.shared.0);
-        let tracks = state.tracks.iter_mut().zip(words.into_iter().step_by(stride)).enumerate();
-        Ok(tracks
-            .filter_map(|(index, (track, reached))| Some((index, track.locate(reached)?)))
+        let streams = state.streams.iter_mut().zip(words.into_iter().step_by(stride)).enumerate();
+        Ok(streams
+            .filter_map(|(index, (progress, reached))| Some((index, progress.locate(reached)?)))
             .collect())
     }
 
@@ -320,27 +313,20 @@ impl Worker {
         };
         if self.is_releasing {
             // A live peer's stream may yet write a lower value, so this is done at every tick.
-            let beyond = [last.wrapping_add(1 << 62); staging::FLAGS / size_of::<u64>()];
+            let beyond = [last.wrapping_add(1 << 62); staging::FLAG_WORDS];
             return self.host_copier.write(DevicePointer::own(self.flags), &beyond);
         }
         if let Some((oldest, awaited)) = self.awaited_in_flag_waits()? {
-            review(
-                &self.host_copier,
-                &mut self.flag_wait,
-                oldest.progress,
-                (oldest.site, None),
-                &awaited,
-            );
+            let caller = (oldest.site, None);
+            review(&self.host_copier, &mut self.flag_wait, oldest.progress, caller, &awaited);
         }
         Ok(())
     }
 
-    /// Forgets the meetings that are over. If the stream is at the next, returns it and its late ranks.
+    /// Removes the finished flag waits. If the stream is in the next, returns that and its missing ranks.
     fn awaited_in_flag_waits(&self) -> Result<Option<(FlagWait, Vec<Option<usize>>)>> {
         let (state, group) = (&self.shared.0, &self.host_copier.group);
-        let lines = self
-            .host_copier
-            .read::<[u64; LINE / size_of::<u64>()]>(DevicePointer::own(self.flags), MAX_RANKS)?;
+        let lines = self.host_copier.read::<[u64; LINE / 8]>(self.flags, MAX_RANKS)?;
         let is_at = |rank: usize, progress| Until::Reaches(progress).holds(lines[rank][0]);
         let awaited = |flag_wait: &FlagWait| {
             let is_late = |&rank: &usize| rank != group.rank() && !is_at(rank, flag_wait.progress);
@@ -348,20 +334,14 @@ impl Worker {
         };
         let mut state = lock(state);
         let is_reached = |flag_wait: &FlagWait| is_at(group.rank(), flag_wait.after);
-        while state
-            .flag_waits
-            .pop_front_if(|oldest| is_reached(oldest) && awaited(oldest).is_empty())
-            .is_some()
-        {}
-        Ok(state
-            .flag_waits
-            .front()
-            .filter(|oldest| is_reached(oldest))
-            .map(|oldest| (oldest.clone(), awaited(oldest))))
+        let is_over = |oldest: &mut FlagWait| is_reached(oldest) && awaited(oldest).is_empty();
+        while state.flag_waits.pop_front_if(is_over).is_some() {}
+        let current = state.flag_waits.front().filter(|oldest| is_reached(oldest));
+        Ok(current.map(|oldest| (oldest.clone(), awaited(oldest))))
     }
 }
 
-/// Notes that a stream is at the wait called `id`, and fails the team if that cannot or must not go on.
+/// Notes that a stream is in the wait `id`. It fails the team if an awaited rank has gone, or on a timeout.
 fn review(
     host_copier: &HostCopier,
     watched: &mut (u64, StallDetector),

@@ -1,10 +1,10 @@
-//! The tasks that the runtime can put on a stream. It checks their addresses.
+//! The tasks that the runtime can put on a stream. The runtime checks their device addresses.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use symcoll_core::{Error, Result};
-use symcoll_device::loader::{Handle, handle};
+use symcoll_device::loader::{Handle, at, handle};
 use symcoll_device::{Stream, call};
 
 use crate::Npu;
@@ -37,7 +37,7 @@ impl DevicePointer {
 /// What a stream can wait for in a 64-bit word.
 #[derive(Clone, Copy)]
 pub(crate) enum Until {
-    /// The word, less this, is not negative as an `i64`.
+    /// `word - value >= 0` as an `i64`, so the word may wrap.
     Reaches(u64),
     Equals(u64),
     NotZero,
@@ -54,7 +54,7 @@ impl Until {
         }
     }
 
-    /// A word for which it holds.
+    /// A value that satisfies the condition. Writing it releases the stream.
     pub fn witness(self) -> u64 {
         if let Self::Reaches(value) | Self::Equals(value) = self { value } else { 1 }
     }
@@ -73,12 +73,12 @@ impl Npu {
 }
 
 impl Queue<'_> {
-    /// A replayed wait would find the flags of its first run, and pass at once.
+    /// Refuses a stream that is being captured: a replayed wait would pass at once, on the first run's flags.
     pub fn refuse_capture(&self) -> Result<()> {
         let (api, mut status, mut model) = (self.api, ACL_MODEL_RI_CAPTURE_STATUS_NONE, null_mut());
         // The default stream can be neither captured nor asked.
         if !self.stream.is_null() {
-            // SAFETY: it fills one integer and one handle.
+            // SAFETY: the call writes one integer and one handle.
             unsafe {
                 call!(api, api.runtime.capture_status, self.stream, &mut status, &mut model)
             }?;
@@ -87,34 +87,34 @@ impl Queue<'_> {
         (status == ACL_MODEL_RI_CAPTURE_STATUS_NONE).then_some(()).ok_or_else(captured)
     }
 
-    /// One end is on this device.
+    /// Copies between devices or within one. The source or the target must be on this device.
     pub fn copy(&self, target: u64, source: u64, bytes: usize) -> Result<()> {
         if bytes == 0 || target == source {
             return Ok(());
         }
         let (api, kind) = (self.api, ACL_MEMCPY_DEVICE_TO_DEVICE);
-        // SAFETY: it touches no memory of the host's.
+        // SAFETY: the call takes only device addresses.
         unsafe {
             call!(api, api.runtime.copy, at(target), bytes, at(source), bytes, kind, self.stream)
         }
     }
 
-    /// Copies to every target. A peer's bytes go on to other peers from this rank's copy of them.
-    pub fn spread(
+    /// Copies to every target. A peer's data is first fetched to this rank's target, and sent on from there.
+    pub fn broadcast(
         &self,
         source: DevicePointer,
         targets: &[DevicePointer],
         bytes: usize,
     ) -> Result<()> {
-        let relay = targets.iter().find(|target| target.is_own).filter(|_| !source.is_own);
-        let relay = *relay.unwrap_or(&source);
-        self.copy(relay.address, source.address, bytes)?;
+        let local = targets.iter().find(|target| target.is_own).filter(|_| !source.is_own);
+        let local = *local.unwrap_or(&source);
+        self.copy(local.address, source.address, bytes)?;
         let mut rest = targets.iter().filter(|&&target| target != source);
-        rest.try_for_each(|target| self.copy(target.address, relay.address, bytes))
+        rest.try_for_each(|target| self.copy(target.address, local.address, bytes))
     }
 
     pub fn write(&self, word: u64, value: u64) -> Result<()> {
-        // SAFETY: it touches no memory of the host's.
+        // SAFETY: the call takes only device addresses.
         unsafe { call!(self.api, self.api.runtime.write_value, at(word), value, 0, self.stream) }
     }
 
@@ -126,36 +126,23 @@ impl Queue<'_> {
             Until::NotZero => (u64::MAX, ACL_STREAM_WAIT_VALUE_AND),
             Until::NotNegative => (i64::MAX as u64, ACL_STREAM_WAIT_VALUE_NOR),
         };
-        // SAFETY: it touches no memory of the host's.
+        // SAFETY: the call takes only device addresses.
         unsafe { call!(self.api, self.api.runtime.wait_value, at(word), value, how, self.stream) }
     }
 
     /// Combines `operand` into `total`. Both are on this device.
     pub fn reduce(
         &self,
-        (kind, dtype): (c_int, c_int),
+        kind: c_int,
+        dtype: c_int,
         total: u64,
         operand: u64,
-        bytes: usize,
+        bytes: u64,
     ) -> Result<()> {
-        let (api, bytes) = (self.api, bytes as u64);
-        // SAFETY: it touches no memory of the host's.
+        let (api, total, operand, stream) = (self.api, at(total), at(operand), self.stream);
+        // SAFETY: the call takes only device addresses.
         unsafe {
-            call!(
-                api,
-                api.runtime.reduce,
-                at(total),
-                at(operand),
-                bytes,
-                kind,
-                dtype,
-                self.stream,
-                null_mut()
-            )
+            call!(api, api.runtime.reduce, total, operand, bytes, kind, dtype, stream, null_mut())
         }
     }
-}
-
-pub(crate) fn at(address: u64) -> Handle {
-    handle(address as usize)
 }

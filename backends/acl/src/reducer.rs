@@ -1,5 +1,5 @@
 //! Reductions that stay on the device. The runtime combines two operands at a time, both in this
-//! rank's memory, so each source is fetched, widened and folded into a running total in rank order.
+//! rank's memory, so each source is fetched, widened and reduced into a running total in rank order.
 
 use symcoll_core::executor::{Combine, LINE};
 use symcoll_core::{DType, Op, Result};
@@ -82,18 +82,18 @@ impl Chunk<'_> {
         let Pass { how, sources, targets, .. } = self.pass.clone();
         for (index, &source) in sources.iter().enumerate() {
             if index == 0 {
-                self.admit(source, total)?;
+                self.load(source, total)?;
             } else if source.is_own && self.is_plain() {
-                self.fold(total, Vector { address: source.address, ..total })?;
+                self.accumulate(total, Vector { address: source.address, ..total })?;
             } else {
                 let operand = self.part(Part::Operand);
-                self.admit(source, operand).and_then(|()| self.fold(total, operand))?;
+                self.load(source, operand).and_then(|()| self.accumulate(total, operand))?;
             }
             if how == Combine::Prefix {
-                self.deliver(total, index + 1, &targets[index..=index])?;
+                self.store(total, index + 1, &targets[index..=index])?;
             }
         }
-        if how == Combine::Prefix { Ok(()) } else { self.deliver(total, sources.len(), &targets) }
+        if how == Combine::Prefix { Ok(()) } else { self.store(total, sources.len(), &targets) }
     }
 
     /// Whether it needs no operator, and so can work on memory of any alignment.
@@ -124,7 +124,8 @@ impl Chunk<'_> {
         }
     }
 
-    fn admit(&mut self, source: DevicePointer, wide: Vector) -> Result<()> {
+    /// Fetches `source` into `wide`, in the accumulator's type, and applies a scaled sum's factor.
+    fn load(&mut self, source: DevicePointer, wide: Vector) -> Result<()> {
         if self.is_narrow() {
             let narrow = self.part(Part::Narrow);
             self.queue.copy(narrow.address, source.address, self.pass.bytes)?;
@@ -138,7 +139,7 @@ impl Chunk<'_> {
         }
     }
 
-    fn fold(&mut self, total: Vector, operand: Vector) -> Result<()> {
+    fn accumulate(&mut self, total: Vector, operand: Vector) -> Result<()> {
         let mut operator = |operator| self.workspace.run(self.queue, operator, total, operand);
         let kind = match self.pass.op {
             Op::Sum | Op::Avg | Op::ScaledSum(_) => ACL_RT_MEMCPY_SDMA_AUTOMATIC_SUM,
@@ -149,12 +150,12 @@ impl Chunk<'_> {
             Op::Or => return operator(Operator::Or),
             Op::Xor => return operator(Operator::Xor),
         };
-        let bytes = total.count * total.dtype.size();
-        self.queue.reduce((kind, data_type(total.dtype)), total.address, operand.address, bytes)
+        let bytes = (total.count * total.dtype.size()) as u64;
+        self.queue.reduce(kind, data_type(total.dtype), total.address, operand.address, bytes)
     }
 
-    /// Finishes the `total` of so many `inputs`, and copies it to `targets`.
-    fn deliver(&mut self, total: Vector, inputs: usize, targets: &[DevicePointer]) -> Result<()> {
+    /// Divides an average's `total` by `inputs`, narrows it to the element type, and copies it to `targets`.
+    fn store(&mut self, total: Vector, inputs: usize, targets: &[DevicePointer]) -> Result<()> {
         let mut result = total;
         if self.pass.op == Op::Avg {
             if self.pass.how == Combine::Prefix {
@@ -167,7 +168,7 @@ impl Chunk<'_> {
             let wide = std::mem::replace(&mut result, self.part(Part::Narrow));
             self.workspace.run(self.queue, Operator::Cast, result, wide)?;
         }
-        self.queue.spread(DevicePointer::own(result.address), targets, self.pass.bytes)
+        self.queue.broadcast(DevicePointer::own(result.address), targets, self.pass.bytes)
     }
 
     fn with_scalar(&mut self, operator: Operator, target: Vector, value: f64) -> Result<()> {

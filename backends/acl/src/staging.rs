@@ -1,22 +1,23 @@
-//! The symmetric memory that each member keeps for collectives: its flags, packets and slots.
+//! The layout of each rank's staging memory for collectives: flags, then eager buffers, then slots.
 
 use symcoll_core::executor::{LINE, QUEUE_DEPTH, SLOTS, Stage};
 use symcoll_device::MAX_RANKS;
 
-/// Bytes in a packet or a slot. Each tile costs several runtime calls, so they are large.
+/// Bytes in an eager buffer or a slot. Each chunk costs several runtime calls, so they are large.
 pub const CHUNK: usize = 8 << 20;
 
-/// A cache line for each rank, in which that rank says how far it has come.
-pub(crate) const FLAGS: usize = MAX_RANKS * LINE;
+/// Bytes of flags: a cache line for each rank, to which that rank writes its [`progress`].
+const FLAGS: usize = MAX_RANKS * LINE;
+pub(crate) const FLAG_WORDS: usize = FLAGS / size_of::<u64>();
 
-/// Bytes that a member keeps.
+/// Bytes in all.
 pub const STAGING: usize = FLAGS + (QUEUE_DEPTH + SLOTS) * CHUNK;
 
 pub(crate) fn flag(writer: usize) -> u64 {
     (writer * LINE) as u64
 }
 
-pub(crate) fn packet(call: u64) -> u64 {
+pub(crate) fn eager(call: u64) -> u64 {
     (FLAGS + call as usize % QUEUE_DEPTH * CHUNK) as u64
 }
 

@@ -1,83 +1,84 @@
-//! The windows that other hosts may reach, and what they do to them.
+//! The target's side of one-sided calls: the memory that this rank exposes, and the puts, gets and
+//! atomics that peers make on it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use symcoll_core::executor::MAX_MESSAGE;
-use symcoll_core::{Scalar, with_type};
-use symcoll_runtime::memory::Block;
-use symcoll_runtime::{Address, Change};
+use symcoll_runtime::{Address, Change, Exposed};
 
 use crate::frame::{Kind, Request};
 use crate::wire::Wire;
 
-/// This rank's part of a window. It is kept, even if this rank has dropped it, while any holder remains.
-pub struct Exposed {
+/// This rank's copy of a host window, or of a segment of a device heap.
+pub struct Window {
     pub team: u64,
-    pub block: Arc<Block>,
-    pub local_rank: usize,
-    /// The members on other hosts that have yet to drop it, by world rank.
+    pub memory: Arc<dyn Exposed>,
+    /// The world ranks on other hosts that still reference it, if it outlives its owner.
     pub holders: Vec<usize>,
-    /// Whether its team has failed. A holder may not have heard yet, so it is still served.
+    /// Whether its team has failed. A holder may not know that yet, so it is still served.
     pub has_failed: bool,
 }
 
-/// By key.
+/// The exposed memory, by key.
 #[derive(Default)]
-pub struct Windows(pub BTreeMap<u64, Exposed>);
+pub struct Windows(pub BTreeMap<u64, Window>);
 
 impl Windows {
+    /// Serves a put. The signal is applied only if the data was written.
     pub fn put(&self, target: Address, bytes: &[u8], signal: Option<Change>) {
-        if let Some(window) = self.holding(target, bytes.len()) {
-            window.block.write(window.local_rank, target.offset, bytes);
-            signal.and_then(|signal| self.change(signal));
+        let memory = self.find(target, bytes.len());
+        if memory.and_then(|memory| memory.write(target.offset, bytes)).is_some() {
+            signal.and_then(|signal| self.update(signal));
         }
     }
 
-    /// The reply is empty if there is no such window.
+    /// Serves a request. The reply is empty if the memory is gone or cannot be accessed.
     pub fn answer(&self, wire: &mut Wire, peer: usize, request_id: u64, request: Request) {
         let reply = Kind::Reply { request_id };
         match request {
             Request::Get { source, bytes } => {
-                match self.holding(source, bytes).filter(|_| bytes <= MAX_MESSAGE) {
-                    Some(window) => wire.send_with(peer, reply, bytes, |room| {
-                        window.block.read(window.local_rank, source.offset, room)
+                match self.find(source, bytes).filter(|_| bytes <= MAX_MESSAGE) {
+                    Some(memory) => memory.read(source.offset, bytes, &mut |fill| {
+                        wire.send_with(peer, reply, bytes, fill)
                     }),
-                    None => wire.send(peer, reply, &[]),
+                    None => None,
                 }
+                .unwrap_or_else(|| wire.send(peer, reply, &[]))
             }
             Request::Update(change) => {
-                wire.send(peer, reply, bytemuck::cast_slice(self.change(change).as_slice()))
+                wire.send(peer, reply, bytemuck::cast_slice(self.update(change).as_slice()))
             }
             Request::Ping => wire.send(peer, reply, &[]),
         }
     }
 
+    /// Notes that `team` has failed.
     pub fn fail(&mut self, team: u64) {
         self.0.values_mut().for_each(|window| window.has_failed |= window.team == team);
     }
 
-    /// Whether another host may yet need one.
+    /// Whether this rank must keep serving after it has ended, for a holder on another host.
     pub fn are_needed(&self) -> bool {
-        self.0.values().any(|window| !window.has_failed)
+        self.0.values().any(|window| !window.has_failed && !window.holders.is_empty())
     }
 
-    /// Forgets each holder for which `has_let_go`, given its window's key and team.
-    pub fn release(&mut self, has_let_go: impl Fn(u64, u64, usize) -> bool) {
+    /// Removes each holder for which `has_dropped(key, team, holder)`, and the windows left with none.
+    pub fn release(&mut self, has_dropped: impl Fn(u64, u64, usize) -> bool) {
         self.0.retain(|&key, window| {
-            window.holders.retain(|&holder| !has_let_go(key, window.team, holder));
-            !window.holders.is_empty()
+            window.holders.retain(|&holder| !has_dropped(key, window.team, holder));
+            !window.holders.is_empty() || !window.memory.outlives_owner()
         });
     }
 
-    fn change(&self, (at, dtype, update): Change) -> Option<u64> {
-        let Exposed { block, local_rank, .. } =
-            self.holding(at, dtype.size()).filter(|_| at.offset.is_multiple_of(dtype.size()))?;
-        with_type!(dtype, T in atomics => Some(block.update(*local_rank, at.offset, update.map(T::from_word), SeqCst).to_word()), None)
+    fn update(&self, (at, dtype, update): Change) -> Option<u64> {
+        let is_aligned = at.offset.is_multiple_of(dtype.size());
+        self.find(at, dtype.size()).filter(|_| is_aligned)?.update(at.offset, dtype, update)
     }
 
-    fn holding(&self, at: Address, bytes: usize) -> Option<&Exposed> {
-        self.0.get(&at.key).filter(|window| at.offset.saturating_add(bytes) <= window.block.bytes())
+    /// The memory that holds `bytes` from `at`.
+    fn find(&self, at: Address, bytes: usize) -> Option<&dyn Exposed> {
+        let memory = &*self.0.get(&at.key)?.memory;
+        (at.offset.saturating_add(bytes) <= memory.bytes()).then_some(memory)
     }
 }

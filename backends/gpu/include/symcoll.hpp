@@ -16,7 +16,7 @@ constexpr u64 NONE = ~0ull;
 enum class Cmp { eq, ne, gt, ge, lt, le };
 enum class Signal { set, add };
 
-// Who makes a call together. Every thread of the group passes the same arguments.
+// The groups of threads that can make a call together. Every thread of the group passes the same arguments.
 struct Thread {
     static SYMCOLL_INLINE u32 index() { return 0; }
     static SYMCOLL_INLINE u32 size() { return 1; }
@@ -52,7 +52,7 @@ template <class T> struct Exactly { using Type = T; };
 template <class T> constexpr u64 SIZE = sizeof(T);
 template <> inline constexpr u64 SIZE<void> = 1;
 
-// In the host's memory, where a thread of this rank watches it. The layouts here match `layout.rs`.
+// In host memory, where the watchdog thread reads it. The layouts here match `layout.rs`.
 struct Status {
     enum Problem : u64 { none, timeout, mismatch, out_of_bounds, peer_failed };
     enum Trap : u64 { pending = 1, logged };
@@ -79,7 +79,7 @@ struct Unmet {
     }
 };
 
-// Fails the GPU's context, so that no later work runs. First the host gets two seconds to say why.
+// Fails the GPU's context, so that no later work runs. It first gives the host two seconds to print the error.
 static __device__ __attribute__((noinline)) void trap(Status *status) {
     const Relaxed<u64> state(status->trap);
     if (state.load() == 0) atomic_ref<u64, Order::release>(status->trap).store(Status::pending);
@@ -116,7 +116,7 @@ template <class Unit> SYMCOLL_INLINE void copy_units(char *to, const char *from,
 }
 
 // The part of a copy that falls to thread `index` of `threads`. An aligned element is never split.
-// It has a loop for each alignment, which is too much to repeat at every call.
+// It is not inlined, since it has a loop for each alignment.
 static __device__ __attribute__((noinline)) void copy(char *to, const char *from, u64 bytes, u64 index, u64 threads) {
     u64 alignment = u64(to) | u64(from) | (bytes < sizeof(Vector) ? bytes : 0);
     if (alignment % 16 == 0) copy_units<Vector>(to, from, bytes, index, threads);
@@ -234,7 +234,7 @@ struct Context {
         Group::sync();
     }
 
-    // An element of this rank now, with what was put before it.
+    // Reads an element of this rank with acquire order, so that the puts before it are visible.
     template <class T> SYMCOLL_INLINE T signal_fetch(const T *element) const { return atomic_ref<T, Order::acquire>(*element).load(); }
 
     template <class T> SYMCOLL_INLINE bool test(const T *element, Cmp cmp, Value<T> value) const {
@@ -261,8 +261,8 @@ struct Context {
 
     // It is fair: repeated calls report, in time, every element that stays true.
     template <class T, class M> SYMCOLL_INLINE u64 test_any(Set<T, M> set, Cmp cmp, Operand<T> operand) const {
-        u64 turn = atomic_ref<u64, Order::relaxed, Scope::device>(heap->searches).fetch_add(0x9e3779b97f4a7c15);
-        for (u64 step = 0, first = __umul64hi(turn, set.count); step < set.count; step++) {
+        u64 fraction = atomic_ref<u64, Order::relaxed, Scope::device>(heap->searches).fetch_add(0x9e3779b97f4a7c15);
+        for (u64 step = 0, first = __umul64hi(fraction, set.count); step < set.count; step++) {
             u64 at = first + step - (first + step < set.count ? 0 : set.count);
             if (includes(set, at) && matches(set, at, cmp, operand)) return at;
         }

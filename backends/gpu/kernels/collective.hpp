@@ -1,15 +1,15 @@
-// Plays a recorded collective. No algorithm is written here, only the steps that they are made of.
+// Interprets a collective that the host has recorded. The algorithms are in symcoll-collectives.
 //
-// Block b of each rank is a *lane*. It works with the same lane of its peers, on its own slices of
-// the buffers, through its own ring. A lane counts its calls in device memory, so a graph can replay.
+// Block b of each rank is a *channel*. It works with block b of its peers, on its own slices of the
+// buffers, through its own call queue. Its call counter is in device memory, so a graph can be replayed.
 //
-// One thread runs about a hundred instructions in the time of a memory access. So whatever can be
-// is worked out on the host, and the rest by many threads at once.
+// A hundred instructions of one thread take as long as a memory access. So the host precomputes what
+// it can, and the rest is spread over many threads.
 #pragma once
 
 #include "pass.hpp"
 
-constexpr u32 RING_DEPTH = 8, RUN_AHEAD = 4, POSTED = 1, FAILED = 0xff;
+constexpr u32 QUEUE_DEPTH = 8, RUN_AHEAD = 4, POSTED = 1, FAILED = 0xff;
 constexpr u32 MAX_STEPS = 56, MAX_PLACES = 128;
 
 // The words that a rank posts to each peer for a call. Each carries the call's number in its top 16
@@ -17,40 +17,40 @@ constexpr u32 MAX_STEPS = 56, MAX_PLACES = 128;
 enum Field : u32 { STAGE, SIGNATURE, INPUT = SIGNATURE + 4, OUTPUT, FIELDS = 8 };
 constexpr u64 PAYLOAD = (1ull << 48) - 1;
 
-// In place of `Lane::Counts::agreed`.
-constexpr u64 LANE_FAILED = ~0ull;
+// The value of `Channel::Counts::agreed` after a failed call.
+constexpr u64 CHANNEL_FAILED = ~0ull;
 
-struct Lane {
+struct Channel {
     struct alignas(16) Counts {
         u64 calls;
         // Every peer has posted the calls up to this one, and with the same signatures.
         u64 agreed;
     } counts;
-    alignas(256) u64 entries[RING_DEPTH][MAX_RANKS][FIELDS];
-    // A packet for each entry follows.
+    alignas(256) u64 entries[QUEUE_DEPTH][MAX_RANKS][FIELDS];
+    // An eager buffer for each entry follows.
 };
 
 // The layouts from here on match `layout.rs`, which describes them.
 struct alignas(16) Step {
-    enum Kind : u8 { end, copy, reduce, prefix, signal, release, wait, accept } kind;
+    enum Kind : u8 { end, copy, reduce, prefix, signal, release, wait, choose } kind;
     u8 first, second, place;
     u32 thread_and_flags;
     u64 amount;
 };
 
-enum Base : u32 { PEER_OUTPUTS = MAX_RANKS, OWN = 2 * MAX_RANKS, PACKET };
+enum Base : u32 { PEER_OUTPUTS = MAX_RANKS, OWN = 2 * MAX_RANKS, EAGER };
 
 struct Program {
     Context context;
-    char *own_lanes;
+    char *own_channels;
     u64 number;
-    u32 lane_bytes, packet_bytes;
+    u32 channel_bytes, eager_bytes;
     Operator reduction;
     u64 direct_slice, staged_slice, staged_slices;
     u64 staged_start;
-    char *lanes[MAX_RANKS];
+    char *channels[MAX_RANKS];
     u64 signature[4];
-    u64 offers[2][MAX_RANKS];
+    u64 descriptors[2][MAX_RANKS];
     Step steps[MAX_STEPS];
     u64 limits[MAX_STEPS];
     u64 places[MAX_PLACES];
@@ -62,14 +62,14 @@ struct BlockState {
     // The bytes of each pass in the current slice, and the addresses of its places there.
     u64 bytes[MAX_STEPS];
     char *places[MAX_PLACES];
-    u64 offers[2 * MAX_RANKS];
+    u64 descriptors[2 * MAX_RANKS];
 };
 
 #if defined(__CUDA_ARCH__)
-// Without this, taking the program's address would copy it for every thread.
+// Without this, taking the parameter's address would copy it for every thread.
 #define BY_VALUE __grid_constant__
 
-// As constants, parameters at different addresses are read by one thread after another.
+// Forces ordinary loads. Constant-memory loads from different addresses are serialised within a warp.
 SYMCOLL_INLINE const Program *as_memory(const Program *program) {
     asm("" : "+l"(program));
     return program;
@@ -83,17 +83,17 @@ SYMCOLL_INLINE const Program *as_memory(const Program *program) { return program
 // time is mostly the length of the code that it passes through.
 #define RARE static __device__ __attribute__((noinline))
 
-SYMCOLL_INLINE bool has_come(u64 word, u64 call, u32 least) { return u16(word >> 48) == u16(call) && (word & PAYLOAD) >= least; }
+SYMCOLL_INLINE bool has_arrived(u64 word, u64 call, u32 least) { return u16(word >> 48) == u16(call) && (word & PAYLOAD) >= least; }
 
-// Waits on for a word of `peer`, and returns it. If the team fails, the word will not have come.
+// The slow path of a wait for a word of `peer`. It returns the last value seen, even if the team fails.
 RARE u64 wait_slow(const Program *program, const u64 *word, u32 peer, u64 call, u32 least) {
     u64 seen;
-    auto look = [&] { return has_come(seen = atomic_ref<u64, Order::acquire>(*word).load(), call, least); };
+    auto look = [&] { return has_arrived(seen = atomic_ref<u64, Order::acquire>(*word).load(), call, least); };
     program->context.spin(peer, look, [] { return detail::Unmet{}; }, program->signature[0], program->number);
     return seen;
 }
 
-// Tells the host of this rank's signature and its peer's, or that the peer has given up.
+// Reports to the host that the peer has failed, or else the two signatures that differ.
 RARE void report(const Program *program, const u64 (*entries)[FIELDS], u32 peer, u64 call, bool has_given_up) {
     const Context &context = program->context;
     if (has_given_up) context.fail(detail::Status::peer_failed);
@@ -101,54 +101,55 @@ RARE void report(const Program *program, const u64 (*entries)[FIELDS], u32 peer,
     detail::Status &status = *context.status;
 #pragma unroll 1
     for (u32 index = 0; index < 8; index++) {
-        // A rank's threads post its words at about the same time.
+        // A rank posts all its words at about the same time, so a bounded wait is enough.
         const u64 *word = &entries[index < 4 ? context.rank : peer][SIGNATURE + index % 4];
         u64 seen, looks = 0;
         do seen = detail::Relaxed<u64>(*word).load();
-        while (!has_come(seen, call, 0) && ++looks < 1 << 20);
+        while (!has_arrived(seen, call, 0) && ++looks < 1 << 20);
         status.details[1 + index] = seen & PAYLOAD;
     }
     status.details[0] = peer, status.call[0] = status.details[1], status.call[1] = program->number;
     atomic_ref<u64, Order::release>(status.problem).store(detail::Status::mismatch);
 }
 
-// A call that has failed leaves its lanes out of step, so every later one must fail too.
-RARE void fail_call(const Program *program, Lane *lane) {
-    lane->counts.agreed = LANE_FAILED;
+// A call that has failed leaves the ranks' counters out of step, so every later one must fail too.
+RARE void fail_call(const Program *program, Channel *channel) {
+    channel->counts.agreed = CHANNEL_FAILED;
     program->context.fail(detail::Status::peer_failed);
 }
 
 class Interpreter {
     const Program &program;
     BlockState &state;
-    Lane &own = *(Lane *)(program.own_lanes + blockIdx.x * program.lane_bytes);
-    // Each of the first threads looks after one word of one rank.
+    Channel &own = *(Channel *)(program.own_channels + blockIdx.x * program.channel_bytes);
+    // Each of the first threads posts and waits for one word of one rank.
     const u32 peer = threadIdx.x / FIELDS, field = threadIdx.x % FIELDS;
     const bool has_word = peer < u32(program.context.size) && field <= OUTPUT;
     const bool has_peer = has_word && peer != u32(program.context.rank);
     u64 call, agreed;
-    // What this thread posts, apart from the stage, and where in the peer's first entry.
+    // The word that this thread posts, unless that is the stage, and its address in the peer's first entry.
     u64 payload = 0, *outbox;
-    bool is_posted = false, has_offered = true;
+    bool is_posted = false, has_published = true;
 
     SYMCOLL_INLINE void post(u64 value) const {
-        detail::Relaxed<u64>(outbox[u32(call) % RING_DEPTH * MAX_RANKS * FIELDS]).store(call << 48 | value);
+        detail::Relaxed<u64>(outbox[u32(call) % QUEUE_DEPTH * MAX_RANKS * FIELDS]).store(call << 48 | value);
     }
 
-    // This thread's part in waiting for its peer to reach `stage` of call `of`, and comparing them.
-    SYMCOLL_INLINE bool meet(u64 of, u32 stage, u64 expected) {
-        const auto *entries = own.entries[u32(of) % RING_DEPTH];
+    // Waits for this thread's word of call `of`: for `stage`, for a descriptor, or for a signature word,
+    // which must equal `expected`. It returns false if the team has failed.
+    SYMCOLL_INLINE bool sync(u64 of, u32 stage, u64 expected) {
+        const auto *entries = own.entries[u32(of) % QUEUE_DEPTH];
         const u32 least = field == STAGE ? stage : 0;
         u64 word;
         u32 looks = 0;
 #pragma unroll 1
         do word = atomic_ref<u64, Order::acquire>(entries[peer][field]).load();
-        while (!has_come(word, of, least) && ++looks < 256);
-        if (looks == 256 && !has_come(word = wait_slow(&program, &entries[peer][field], peer, of, least), of, least)) return false;
+        while (!has_arrived(word, of, least) && ++looks < 256);
+        if (looks == 256 && !has_arrived(word = wait_slow(&program, &entries[peer][field], peer, of, least), of, least)) return false;
         word &= PAYLOAD;
         if (field >= INPUT) {
-            has_offered = word != 0;
-            state.offers[(field - INPUT) * MAX_RANKS + peer] = word;
+            has_published = word != 0;
+            state.descriptors[(field - INPUT) * MAX_RANKS + peer] = word;
         } else if (field == STAGE ? word == FAILED : word != expected) {
             report(&program, entries, peer, of, field == STAGE);
             return false;
@@ -156,21 +157,21 @@ class Interpreter {
         return true;
     }
 
-    // Starts the next call, once its entry and packet are free.
+    // Starts the next call, once its entry and eager buffer are free.
     SYMCOLL_INLINE bool begin() {
         is_posted = false;
         if (++call - agreed <= RUN_AHEAD) return true;
         __syncthreads();
-        const u64 *posted = own.entries[u32(++agreed) % RING_DEPTH][program.context.rank];
-        return !__syncthreads_or(has_peer && !meet(agreed, POSTED, posted[field] & PAYLOAD));
+        const u64 *posted = own.entries[u32(++agreed) % QUEUE_DEPTH][program.context.rank];
+        return !__syncthreads_or(has_peer && !sync(agreed, POSTED, posted[field] & PAYLOAD));
     }
 
-    // Works out every pass of the slice that starts at `shift`.
+    // Computes the addresses and length of every pass for the slice that starts at byte `shift`.
     SYMCOLL_INLINE void resolve(u64 place, u64 amount, u64 limit, u64 shift) const {
         if (threadIdx.x < MAX_PLACES) {
             const u32 base = place & 0xff;
-            const u64 packet = blockIdx.x * program.lane_bytes + u32(call) % RING_DEPTH * program.packet_bytes;
-            state.places[threadIdx.x] = (char *)((place >> 8) + (base == PACKET ? packet : shift) + (base < OWN ? state.offers[base] : 0));
+            const u64 eager = blockIdx.x * program.channel_bytes + u32(call) % QUEUE_DEPTH * program.eager_bytes;
+            state.places[threadIdx.x] = (char *)((place >> 8) + (base == EAGER ? eager : shift) + (base < OWN ? state.descriptors[base] : 0));
             if (threadIdx.x < MAX_STEPS) state.bytes[threadIdx.x] = limit > shift ? least(amount, limit - shift) : 0;
         }
         __syncthreads();
@@ -180,22 +181,22 @@ class Interpreter {
     SYMCOLL_INLINE Interpreter(const Program &program, BlockState &state) : program(program), state(state) {}
 
     // Returns false if the team has failed.
-    template <class Format> SYMCOLL_INLINE bool play() {
+    template <class Format> SYMCOLL_INLINE bool execute() {
         // These loads all overlap.
-        const Lane::Counts counts = own.counts;
+        const Channel::Counts counts = own.counts;
         const Program &lists = *as_memory(&program);
         u64 place = 0, amount = 0, limit = 0;
         if (threadIdx.x < MAX_PLACES) place = lists.places[threadIdx.x];
         if (threadIdx.x < MAX_STEPS) limit = lists.limits[threadIdx.x], amount = (state.steps[threadIdx.x] = lists.steps[threadIdx.x]).amount;
         if (has_word) {
-            if (field != STAGE) payload = *(field < INPUT ? &lists.signature[field - SIGNATURE] : &lists.offers[field - INPUT][peer]);
-            outbox = &((Lane *)(lists.lanes[peer] + blockIdx.x * program.lane_bytes))->entries[0][program.context.rank][field];
+            if (field != STAGE) payload = *(field < INPUT ? &lists.signature[field - SIGNATURE] : &lists.descriptors[field - INPUT][peer]);
+            outbox = &((Channel *)(lists.channels[peer] + blockIdx.x * program.channel_bytes))->entries[0][program.context.rank][field];
         }
         call = counts.calls, agreed = counts.agreed;
 
         bool is_direct = program.staged_start > 0;
         u64 slice = blockIdx.x;
-        if (agreed == LANE_FAILED || !begin()) return false;
+        if (agreed == CHANNEL_FAILED || !begin()) return false;
         resolve(place, amount, limit, slice * program.staged_slice);
 #pragma unroll 1
         for (u32 next = 0;;) {
@@ -207,7 +208,7 @@ class Interpreter {
                 run<Format>(pass, program.reduction, state.places + step.place, state.bytes[next - 1], thread);
             } else if (step.kind == Step::wait) {
                 const bool is_awaited = has_peer && step.first <= peer && peer < step.second;
-                if (__syncthreads_or(is_awaited && !meet(call, step.amount, payload))) return false;
+                if (__syncthreads_or(is_awaited && !sync(call, step.amount, payload))) return false;
                 if (step.second - step.first == program.context.size && agreed + 1 == call) agreed = call;
             } else if (step.kind == Step::signal || step.kind == Step::release) {
                 if (has_word && field != STAGE && !is_posted) post(payload);
@@ -217,8 +218,8 @@ class Interpreter {
                     if (step.kind == Step::release) machine::fence<Order::release, Scope::system>();
                     post(step.amount);
                 }
-            } else if (step.kind == Step::accept) {
-                is_direct = !__syncthreads_or(!has_offered);
+            } else if (step.kind == Step::choose) {
+                is_direct = !__syncthreads_or(!has_published);
                 if (is_direct) resolve(place, amount, limit, slice * program.direct_slice);
                 else next = program.staged_start;
             } else if (!is_direct && (slice += gridDim.x) < program.staged_slices) {
@@ -234,10 +235,10 @@ class Interpreter {
         return true;
     }
 
-    // The caller may now overwrite what it offered, so a peer that is still reading it must not succeed.
+    // The caller may now overwrite the buffers that it published, so a peer that is reading them must fail too.
     SYMCOLL_INLINE void give_up() const {
         if (is_posted && has_peer && field == STAGE) post(FAILED);
-        // The thread that found the problem has reported it by the time that all are here.
+        // After this barrier, the thread that found the problem has reported it.
         __syncthreads();
         if (threadIdx.x == 0) fail_call(&program, &own);
     }
@@ -246,9 +247,9 @@ class Interpreter {
 // With one type each, the kernels keep their state in registers.
 #define KERNEL(type, ...)                                                                                      \
     extern "C" __global__ void __launch_bounds__(THREADS, 2) collective_##type(const BY_VALUE Program program) { \
-        __shared__ BlockState state;                                                                                  \
-        Interpreter player(program, state);                                                                          \
-        if (!player.play<__VA_ARGS__>()) player.give_up();                                                     \
+        __shared__ BlockState state;                                                                           \
+        Interpreter interpreter(program, state);                                                               \
+        if (!interpreter.execute<__VA_ARGS__>()) interpreter.give_up();                                        \
     }
 
 KERNEL(i8, Native<signed char>)

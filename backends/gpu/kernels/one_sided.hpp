@@ -1,4 +1,4 @@
-// The lower layer in stream order: each kernel is one call of the device header.
+// The stream-ordered one-sided calls. Each kernel makes one call of the device header.
 //
 // The host has resolved every peer's address. The layouts here match `calls.rs` in symcoll-device.
 #pragma once
@@ -37,8 +37,8 @@ struct Element {
     }
 };
 
-// This follows `Change`.
-enum class Update : u64 { load, store, exchange, compare_exchange, add, min, max, bit_and, bit_or, bit_xor, none };
+// After `none`, in the order of `UPDATES` in `calls.rs`.
+enum class Update : u64 { none, load, store, exchange, compare_exchange, add, min, max, bit_and, bit_or, bit_xor };
 
 struct Atomic {
     Element element;
@@ -83,7 +83,7 @@ struct Transfer {
     Element target, source;
     Number count;
     u64 size;
-    // A launch of one block can signal too.
+    // Used only in a launch of one block, which knows when the whole copy is done.
     Atomic signal;
 };
 
@@ -96,7 +96,7 @@ extern "C" __global__ void transfer(Context context, Transfer call) {
     if (call.signal.update != Update::none && threadIdx.x == 0 && context.check()) apply<Order::release>(context, call.signal);
 }
 
-enum class Quantifier : u64 { one, all, any, some };
+enum class Quantifier : u64 { all, any, some, one };
 
 struct Query {
     // For `one`, the element. Otherwise the whole array.

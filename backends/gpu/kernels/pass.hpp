@@ -1,4 +1,4 @@
-// The one loop under every collective: N sources, combined in order, to M targets.
+// The reduce-copy loop of every collective. A *pass* reduces N sources in order, and writes M targets.
 #pragma once
 
 #include "elements.hpp"
@@ -45,7 +45,7 @@ template <class Unit> SYMCOLL_INLINE void fan_out(u32 targets, char *const *plac
 // Reduces `start..end` in groups of N elements.
 template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, const Operator &how, char *const *places, u64 start, u64 end, u32 thread) {
     using A = typename Format::Wide;
-    struct Group { typename Format::Stored lanes[N]; };
+    struct Group { typename Format::Stored elements[N]; };
     using Unit = typename UnitOf<sizeof(Group)>::Type;
     // Single elements are only for edges, and are not worth loading four at a time.
     constexpr u32 BATCH = N > 1 ? 4 : 1;
@@ -67,17 +67,17 @@ template <class Format, int N> SYMCOLL_INLINE void reduce(const Pass &pass, cons
                 if (each >= batch) break;
                 const Group group = bits<Group>(units[each]);
                 A input[N];
-                each_lane<N>([&](int lane) { input[lane] = Format::widen(group.lanes[lane]); });
-                if (how.op == Op::scaled_sum) each_lane<N>([&](int lane) { input[lane] = A(unsigned_of(input[lane]) * unsigned_of(factor)); });
-                if (each == 0 && taken == 0) each_lane<N>([&](int lane) { total[lane] = input[lane]; });
+                each_element<N>([&](int element) { input[element] = Format::widen(group.elements[element]); });
+                if (how.op == Op::scaled_sum) each_element<N>([&](int element) { input[element] = A(unsigned_of(input[element]) * unsigned_of(factor)); });
+                if (each == 0 && taken == 0) each_element<N>([&](int element) { total[element] = input[element]; });
                 else combine(how.op, total, input);
             }
             taken += batch;
             if (!pass.is_prefix && taken < pass.sources) continue;
 
             Group result = {};
-            if (is_float<A> && how.op == Op::avg) each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(A(total[lane] / A(taken))); });
-            else each_lane<N>([&](int lane) { result.lanes[lane] = Format::narrow(total[lane]); });
+            if (is_float<A> && how.op == Op::avg) each_element<N>([&](int element) { result.elements[element] = Format::narrow(A(total[element] / A(taken))); });
+            else each_element<N>([&](int element) { result.elements[element] = Format::narrow(total[element]); });
 #pragma unroll 1
             for (u32 index = pass.is_prefix ? taken - 1 : 0; index < (pass.is_prefix ? taken : pass.targets); index++)
                 *(Unit *)(places[pass.sources + index] + at) = bits<Unit>(result);
@@ -108,7 +108,7 @@ template <class T> static __device__ __attribute__((noinline)) void average(Pass
     }
 }
 
-// The part of a pass over `bytes` that falls to `thread` of THREADS.
+// Runs the share of `thread`, one of THREADS, in a pass over `bytes`.
 template <class Format> SYMCOLL_INLINE void run(const Pass &pass, const Operator &how, char *const *places, u64 bytes, u32 thread) {
     if constexpr (!is_float<typename Format::Wide>)
         if (how.op == Op::avg && !pass.is_copy) return average<typename Format::Stored>(pass, places, bytes, thread);
@@ -122,7 +122,7 @@ template <class Format> SYMCOLL_INLINE void run(const Pass &pass, const Operator
         return;
     }
     // Sixteen accumulators would not stay in registers.
-    constexpr int LANES = sizeof(typename Format::Stored) == 1 ? 8 : 16 / sizeof(typename Format::Stored);
-    reduce<Format, LANES>(pass, how, places, 0, vectors, thread);
+    constexpr int ELEMENTS = sizeof(typename Format::Stored) == 1 ? 8 : 16 / sizeof(typename Format::Stored);
+    reduce<Format, ELEMENTS>(pass, how, places, 0, vectors, thread);
     if (vectors < bytes) reduce<Format, 1>(pass, how, places, vectors, bytes, thread);
 }

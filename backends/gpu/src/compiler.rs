@@ -77,14 +77,10 @@ pub fn compile(vendor: Vendor, source: &str, architecture: Option<&str>) -> Resu
     // SAFETY: every list outlives its call, and each buffer has the size that the compiler gave.
     unsafe {
         let (headers, names) = (pointers(&headers), pointers(&names));
-        let created = (rtc.create.call)(
-            &mut program,
-            source.as_ptr(),
-            c"kernels.cu".as_ptr(),
-            HEADERS.len() as c_int,
-            headers.as_ptr(),
-            names.as_ptr(),
-        );
+        let (file, count) = (c"kernels.cu".as_ptr(), HEADERS.len() as c_int);
+        let create = rtc.create.call;
+        let created =
+            create(&mut program, source.as_ptr(), file, count, headers.as_ptr(), names.as_ptr());
         if created != 0 {
             return Err(Error::Device(format!("{} failed with {created}", rtc.create.name)));
         }
@@ -97,11 +93,8 @@ pub fn compile(vendor: Vendor, source: &str, architecture: Option<&str>) -> Resu
                 (read.call)(program, bytes.as_mut_ptr().cast());
                 bytes
             };
-        let outcome = match (rtc.compile.call)(
-            program,
-            options.len() as c_int,
-            pointers(&options).as_ptr(),
-        ) {
+        let options = pointers(&options);
+        let outcome = match (rtc.compile.call)(program, options.len() as c_int, options.as_ptr()) {
             0 => Ok(fetch(rtc.code_size, rtc.code)),
             status => {
                 let log = fetch(rtc.log_size, rtc.log);
@@ -121,22 +114,15 @@ pub(crate) fn cached(
     architecture: Option<&str>,
     device: &str,
 ) -> Result<Vec<u8>> {
-    // Of several ranks in one process, the first compiles for all.
+    // If several ranks are threads, the first compiles and the others read its cache file.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = lock(&ONE_AT_A_TIME);
+    let _exclusive = lock(&ONE_AT_A_TIME);
 
     let (rtc, mut version) = (Rtc::get(vendor)?, [0; 2]);
-    // SAFETY: it fills two integers.
+    // SAFETY: the call writes two integers.
     unsafe { (rtc.version.call)(&raw mut version[0], &raw mut version[1]) };
-    let key = digest((
-        env!("CARGO_PKG_VERSION"),
-        vendor as u8,
-        version,
-        device,
-        architecture,
-        source,
-        HEADERS,
-    ));
+    let library = (env!("CARGO_PKG_VERSION"), HEADERS);
+    let key = digest((library, vendor as u8, version, device, architecture, source));
     let home = env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")));

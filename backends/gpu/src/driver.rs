@@ -7,7 +7,7 @@ use symcoll_core::{Error, Result};
 use symcoll_device::loader::{Handle, Installation};
 use symcoll_device::{call, table};
 
-/// What lets another process map an allocation.
+/// The driver's handle with which another process maps an allocation.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct IpcHandle(pub [u8; 64]);
@@ -41,7 +41,7 @@ impl Vendor {
 }
 
 table! {
-    /// What both runtimes have.
+    /// The functions that both drivers have.
     Common;
     init: hipInit/cuInit(c_uint);
     device_count: hipGetDeviceCount/cuDeviceGetCount(*mut c_int);
@@ -84,7 +84,7 @@ table! {
 }
 
 table! {
-    /// What HIP does its own way: a thread has a current device.
+    /// The functions of HIP alone, in which a thread has a current device.
     Hip;
     current: hipGetDevice(*mut c_int);
     make_current: hipSetDevice(c_int);
@@ -93,7 +93,7 @@ table! {
 }
 
 table! {
-    /// What CUDA does its own way: a thread has a current context.
+    /// The functions of CUDA alone, in which a thread has a current context.
     Cuda;
     primary_context: cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     current: cuCtxGetCurrent(*mut Handle);
@@ -119,7 +119,7 @@ pub mod constants {
     pub const UNTIMED_EVENT: u32 = 2;
 }
 
-pub(crate) enum Own {
+pub(crate) enum VendorOnly {
     Hip(Hip),
     Cuda(Cuda),
 }
@@ -128,7 +128,7 @@ pub(crate) enum Own {
 pub(crate) struct Driver {
     pub vendor: Vendor,
     pub common: Common,
-    pub own: Own,
+    pub only: VendorOnly,
 }
 
 impl Driver {
@@ -142,11 +142,11 @@ impl Driver {
             &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
             &["libcuda.so.1"],
         ))?;
-        let own = match vendor {
-            Vendor::Hip => Own::Hip(Hip::load(library, 0)?),
-            Vendor::Cuda => Own::Cuda(Cuda::load(library, 0)?),
+        let only = match vendor {
+            Vendor::Hip => VendorOnly::Hip(Hip::load(library, 0)?),
+            Vendor::Cuda => VendorOnly::Cuda(Cuda::load(library, 0)?),
         };
-        let driver = Self { vendor, common: Common::load(library, vendor as usize)?, own };
+        let driver = Self { vendor, common: Common::load(library, vendor as usize)?, only };
         // SAFETY: it takes no pointers.
         unsafe { call!(driver, driver.common.init, 0) }.map(|()| driver)
     }

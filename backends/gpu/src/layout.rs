@@ -1,4 +1,4 @@
-//! What the kernels take, laid out as the headers in `kernels/` and `include/` declare it.
+//! The kernels' parameters and shared memory, laid out as the headers in `kernels/` and `include/` declare it.
 #![expect(missing_docs, reason = "the headers describe these fields")]
 
 use std::sync::atomic::AtomicU64;
@@ -10,11 +10,11 @@ use symcoll_device::{MAX_RANKS, MAX_SEGMENTS};
 
 /// Threads in a block.
 pub const THREADS: usize = 512;
-/// Bytes in a packet.
-pub const PACKET: usize = chunk_capacity(MAX_RANKS);
-/// Bytes that a lane keeps: its counters, its ring's entries and their packets.
-pub const LANE: usize = LANE_HEAD + QUEUE_DEPTH * PACKET;
-pub const LANE_HEAD: usize = 256 + QUEUE_DEPTH * MAX_RANKS * 64;
+/// Bytes in an eager buffer.
+pub const EAGER: usize = chunk_capacity(MAX_RANKS);
+/// Bytes of a channel's staging memory: its counters, its call queue, and an eager buffer for each entry.
+pub const CHANNEL: usize = CHANNEL_HEAD + QUEUE_DEPTH * EAGER;
+pub const CHANNEL_HEAD: usize = 256 + QUEUE_DEPTH * MAX_RANKS * 64;
 pub const NONE: u64 = u64::MAX;
 
 /// A kernel's access to its team: `symcoll::Context` in the device header.
@@ -65,35 +65,35 @@ pub const HEAP: usize = HEAP_SEGMENTS + MAX_SEGMENTS * size_of::<Segment>();
 #[repr(C)]
 pub struct Program {
     pub context: Context,
-    pub own_lanes: u64,
+    pub own_channels: u64,
     /// The call's number, for messages.
     pub number: u64,
-    pub lane_bytes: u32,
-    pub packet_bytes: u32,
+    pub channel_bytes: u32,
+    pub eager_bytes: u32,
     pub op: u64,
     /// In the accumulator's type.
     pub factor: u64,
     pub direct_slice: u64,
     pub staged_slice: u64,
     pub staged_slices: u64,
-    /// The direct steps come first, if this rank makes an offer.
+    /// The direct steps come first, if this rank publishes its buffers.
     pub staged_start: u64,
-    pub lanes: [u64; MAX_RANKS],
+    pub channels: [u64; MAX_RANKS],
     pub signature: [u64; 4],
-    /// This rank's input and output, as each rank has them mapped. Zero means no offer.
+    /// This rank's input and output, as each rank has them mapped. Zero if they are not published.
     pub descriptors: [[u64; MAX_RANKS]; 2],
     pub steps: [Step; 56],
     /// For each pass, the bytes from its start to the end of its block.
     pub limits: [u64; 56],
-    /// An offset, above a byte that says from what: `16 * area + rank` for a peer's buffer, or else
-    /// [`OWN`] or [`IN_PACKET`].
+    /// Each is `offset << 8 | base`. The base is `16 * area + rank` for a peer's buffer, or else
+    /// [`OWN`] or [`IN_EAGER`].
     pub places: [u64; 128],
 }
 
 /// A place whose offset is its address in the first slice.
 pub const OWN: u64 = 2 * MAX_RANKS as u64;
-/// A place whose offset is its address in the first packet of the first lane.
-pub const IN_PACKET: u64 = OWN + 1;
+/// A place whose offset is its address in the first eager buffer of the first channel.
+pub const IN_EAGER: u64 = OWN + 1;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -117,10 +117,11 @@ pub(crate) enum StepKind {
     Reduce,
     Prefix,
     Signal,
-    /// A signal that has writes to publish.
+    /// A signal that follows writes, and so needs a fence.
     Release,
     Wait,
-    Accept,
+    /// Goes on with the direct steps if every rank has published its buffers, or else jumps to the staged ones.
+    Choose,
 }
 
 /// A signature's 192 bits, 48 to a word.
@@ -139,7 +140,7 @@ pub fn library_source() -> String {
         ("Context", size_of::<Context>()),
         ("detail::Status", size_of::<Status>()),
         ("detail::Heap", HEAP),
-        ("Lane", LANE_HEAD),
+        ("Channel", CHANNEL_HEAD),
         ("Program", size_of::<Program>()),
         ("Transfer", size_of::<Transfer>()),
         ("Query", size_of::<Query>()),

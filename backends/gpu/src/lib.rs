@@ -1,24 +1,29 @@
-//! The GPU backend of symcoll: one kernel source and one backend, over HIP or CUDA.
+//! The GPU backend of symcoll, over HIP or CUDA. Programs use the `symcoll` crate instead.
 //!
-//! The vendor's libraries are loaded at run time, so building needs no SDK. Programs use the
-//! `symcoll` crate instead.
+//! Every call is one kernel. For a collective, [`GpuEngine`] runs the usual algorithm against an
+//! executor that records its steps, and passes them to a kernel that interprets them. The vendor's
+//! driver and compiler are loaded at run time, so building needs no SDK.
 
 #![deny(unsafe_code)]
 
 #[allow(unsafe_code)]
 pub mod compiler;
 #[allow(unsafe_code)]
-mod device;
-#[allow(unsafe_code)]
 pub mod driver;
+mod engine;
+mod executor;
 #[allow(unsafe_code)]
 mod gpu;
-pub mod layout;
-mod recorder;
 #[allow(unsafe_code)]
-mod resources;
+mod kernel;
+pub mod layout;
+#[allow(unsafe_code)]
+mod memory;
+mod one_sided;
+mod shape;
+mod watchdog;
 
 pub use driver::Vendor;
+pub use engine::GpuEngine;
 pub use gpu::Gpu;
-pub use recorder::Recorder;
-pub use resources::{HostStatus, Kernel, Module};
+pub use kernel::{Kernel, Module};

@@ -1,21 +1,19 @@
-//! A device and its memory, whoever made it.
-
-use std::any::Any;
+//! A GPU or NPU, as its vendor's runtime provides it: memory, streams and copies.
 
 use symcoll_core::{Error, Result};
 
-use crate::{Replay, Stream};
+use crate::loader::{Handle, handle};
 
-/// The most ranks in a team of devices.
+/// The most ranks in a team of devices on one host.
 pub const MAX_RANKS: usize = 16;
 
 /// The most segments in a team's heap.
 pub const MAX_SEGMENTS: usize = 255;
 
-/// A rank's input and output in a collective, as each rank has them mapped.
-pub type Descriptors = [[u64; MAX_RANKS]; 2];
+/// Launches a captured graph on a stream.
+pub type Replay = Box<dyn Fn(&RawStream) -> Result<()> + Send + Sync>;
 
-/// What lets another process map an allocation.
+/// The vendor's handle with which another process maps an allocation.
 pub type IpcHandle = [u8; 64];
 
 /// An allocation as its owner describes it to other processes.
@@ -23,7 +21,7 @@ pub type IpcHandle = [u8; 64];
 #[repr(C)]
 pub struct Export {
     /// From [`Device::share`].
-    pub ticket: IpcHandle,
+    pub handle: IpcHandle,
     /// The [`Device::id`] of the device that holds it.
     pub device: u64,
     /// Its size.
@@ -32,18 +30,18 @@ pub struct Export {
 
 /// One device, as this process sees it. It stays open for as long as the process lives.
 ///
-/// Its runtime checks device addresses, and a [`Stream`] that it is given is one of its own.
-pub trait Device: Any + Send + Sync {
+/// The vendor's runtime checks device addresses. Callers pass only this device's own streams.
+pub trait Device: Send + Sync {
     /// Its number in this process.
     fn ordinal(&self) -> usize;
 
-    /// What tells it from the host's other devices, whatever ordinal it has in each process.
+    /// An id that is unique on the host, and the same in every process.
     fn id(&self) -> u64;
 
     /// The model.
     fn name(&self) -> &str;
 
-    /// What this process is called by one that shares memory with it.
+    /// The id by which an exporter allows this process to import its memory.
     fn importer(&self) -> Result<u64> {
         Ok(0)
     }
@@ -58,48 +56,48 @@ pub trait Device: Any + Send + Sync {
     /// Maps what another process shared.
     fn import(&'static self, export: &Export) -> Result<Allocation>;
 
-    /// Lets this device reach the memory that this process has mapped on the one with the id `peer`.
+    /// Enables access from this device to the memory of the one with the id `peer`.
     fn enable_access(&self, peer: u64) -> Result<()>;
 
     /// Waits for all of this process's work on the device.
     fn synchronize(&self) -> Result<()>;
 
-    /// A stream that does not wait for the default one.
-    fn stream(&'static self) -> Result<Stream>;
+    /// Creates a stream that does not synchronise with the default one.
+    fn create_stream(&'static self) -> Result<RawStream>;
 
     /// Waits for the work on `stream`.
-    fn drain(&self, stream: &Stream) -> Result<()>;
+    fn drain(&self, stream: &RawStream) -> Result<()>;
 
     /// Whether the work on `stream` is done.
-    fn is_idle(&self, stream: &Stream) -> Result<bool>;
+    fn is_idle(&self, stream: &RawStream) -> Result<bool>;
 
     /// Makes later work on `later` wait for what `earlier` holds now.
-    fn order(&'static self, earlier: &Stream, later: &Stream) -> Result<()>;
+    fn order(&'static self, earlier: &RawStream, later: &RawStream) -> Result<()>;
 
     /// Copies to the device through `stream`, which is idle, and waits for that.
-    fn upload(&self, target: u64, source: &[u8], stream: &Stream) -> Result<()>;
+    fn upload(&self, target: u64, source: &[u8], stream: &RawStream) -> Result<()>;
 
     /// Copies from the device, likewise.
-    fn download(&self, target: &mut [u8], source: u64, stream: &Stream) -> Result<()>;
+    fn download(&self, target: &mut [u8], source: u64, stream: &RawStream) -> Result<()>;
 
     /// Zeroes device memory, likewise.
-    fn zero(&self, target: u64, bytes: usize, stream: &Stream) -> Result<()>;
+    fn zero(&self, target: u64, bytes: usize, stream: &RawStream) -> Result<()>;
 
-    /// Adds the amount to an allocation's error, if it was for want of memory.
-    fn lacking(&self, bytes: usize, error: Error) -> Error {
+    /// Adds the device and the size to an out-of-memory error.
+    fn out_of_memory(&self, bytes: usize, error: Error) -> Error {
         let Error::Exhausted(cause) = error else { return error };
         Error::Exhausted(format!("device {} lacks {bytes} bytes: {cause}", self.ordinal()))
     }
 
-    /// Whether what is put on `stream` is being recorded.
-    fn is_capturing(&self, _: &Stream) -> Result<bool> {
+    /// Whether the stream is being captured into a graph.
+    fn is_capturing(&self, _: &RawStream) -> Result<bool> {
         Ok(false)
     }
 
-    /// Records what `enqueue` puts on `stream`, instead of running it.
+    /// Captures what `enqueue` puts on the stream, instead of running it.
     fn capture(
         &'static self,
-        _: &Stream,
+        _: &RawStream,
         _enqueue: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Replay> {
         Err(Error::Device(format!("work on {} cannot be captured in a graph", self.name())))
@@ -124,11 +122,24 @@ impl Allocation {
     }
 }
 
-/// A family of calls, and who carries it out.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Operation {
-    /// Which calls.
-    pub name: String,
-    /// Whether the device does it alone. If not, a host thread does, while the stream waits.
-    pub is_native: bool,
+/// A vendor's stream that is known to be alive.
+pub struct RawStream {
+    handle: usize,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl RawStream {
+    /// The stream with `handle`, which dropping `owner` may destroy.
+    ///
+    /// # Safety
+    ///
+    /// `handle` must be a stream, or zero for the default one, for as long as this is used.
+    pub unsafe fn new(handle: usize, owner: impl Send + Sync + 'static) -> Self {
+        Self { handle, _owner: Box::new(owner) }
+    }
+
+    /// The vendor's handle.
+    pub fn handle(&self) -> Handle {
+        handle(self.handle)
+    }
 }

@@ -1,16 +1,29 @@
-//! What the GPU and NPU backends share: loading a vendor's library, streams and allocations, and
-//! the description of a one-sided call. Programs use the `symcoll` crate instead.
+//! What the GPU and NPU backends share. Programs use the `symcoll` crate instead.
+//!
+//! A backend implements [`Device`], for memory and streams, and [`Engine`], for a team's calls. This
+//! crate builds the symmetric [`Heap`] on the first, and teams that span hosts ([`RemoteEngine`]) on
+//! the second. Ranks coordinate through a [`Host`] team.
 
 #![deny(unsafe_code)]
 
 pub mod calls;
+#[allow(unsafe_code)]
 mod device;
+mod engine;
+mod exposed;
+mod heap;
+mod host;
 #[allow(unsafe_code)]
 pub mod loader;
+mod remote;
 #[allow(unsafe_code)]
 mod stream;
 
 pub use device::{
-    Allocation, Descriptors, Device, Export, IpcHandle, MAX_RANKS, MAX_SEGMENTS, Operation,
+    Allocation, Device, Export, IpcHandle, MAX_RANKS, MAX_SEGMENTS, RawStream, Replay,
 };
-pub use stream::{Graph, Health, Replay, Stream, StreamInner};
+pub use engine::{Descriptors, Engine, Launch, Operation, Target};
+pub use heap::{AllocationGuard, Heap, Segments};
+pub use host::Host;
+pub use remote::RemoteEngine;
+pub use stream::{Graph, Health, Stream, StreamInner};

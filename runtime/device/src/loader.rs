@@ -8,9 +8,53 @@ pub use symcoll_core::{Error, Result};
 /// A vendor's opaque object, or an address on a device.
 pub type Handle = *mut c_void;
 
-/// Handles are kept as numbers, since the vendors' objects may be used from any thread.
+/// A handle from its number. Handles are stored as numbers, which makes their owners `Send` and `Sync`.
 pub fn handle(number: usize) -> Handle {
     std::ptr::with_exposed_provenance_mut(number)
+}
+
+/// A device address, as the vendors' functions take it.
+pub fn at(address: u64) -> Handle {
+    handle(address as usize)
+}
+
+/// A vendor's function that destroys an object.
+pub type Destructor = Function<unsafe extern "C" fn(Handle) -> std::ffi::c_int>;
+
+/// A vendor's object, which is destroyed when this is dropped.
+pub struct Owned {
+    /// Its handle, as a number.
+    number: usize,
+    destroy: Box<dyn Fn(Handle) -> Result<()> + Send + Sync>,
+}
+
+impl Owned {
+    /// The object whose handle `create` writes.
+    pub fn new(
+        create: impl FnOnce(&mut Handle) -> Result<()>,
+        destroy: impl Fn(Handle) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let mut created = std::ptr::null_mut();
+        create(&mut created)?;
+        Ok(Self { number: created.expose_provenance(), destroy: Box::new(destroy) })
+    }
+
+    /// Its handle.
+    pub fn handle(&self) -> Handle {
+        handle(self.number)
+    }
+
+    /// Its address, if it is memory.
+    pub fn address(&self) -> u64 {
+        self.number as u64
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // There is no caller to report a failure to.
+        let _ = (self.destroy)(self.handle());
+    }
 }
 
 /// Where a vendor's libraries are, if the system's search path lacks them.
@@ -24,7 +68,7 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// Opens the first of `names` that there is. It is never unloaded.
+    /// Opens the first of `names` that exists. It is never unloaded.
     pub fn open(&self, names: &[&str]) -> Result<&'static Library> {
         let Self { product, variable, usual } = *self;
         let root = std::env::var(variable).unwrap_or_else(|_| usual.into());
@@ -101,5 +145,13 @@ macro_rules! table {
 macro_rules! call {
     ($driver:expr, $function:expr $(, $argument:expr)*) => {
         $driver.check($function.name, ($function.call)($($argument),*))
+    };
+}
+
+/// [`call!`] with `$device` current on this thread, as in `call_on!(gpu, common.free(address))`.
+#[macro_export]
+macro_rules! call_on {
+    ($device:expr, $table:ident.$function:ident($($argument:expr),*)) => {
+        $device.enter(|api| $crate::call!(api, api.$table.$function $(, $argument)*))
     };
 }

@@ -1,25 +1,26 @@
-//! A queue of work on a device.
+//! Streams and graphs. Each remembers the teams that have used it, and reports their failures.
 
 use std::sync::{Arc, Mutex};
 
 use symcoll_core::{Result, lock};
 
-use crate::Device;
+use crate::{Device, RawStream, Replay};
 
 /// A queue of work on a device. A clone is the same queue.
 #[derive(Clone)]
 pub struct Stream {
     device: &'static dyn Device,
-    raw: usize,
+    /// Declared before `raw`, so that it is dropped before the stream is destroyed.
+    _guard: Option<Arc<dyn Send + Sync>>,
+    raw: Arc<RawStream>,
     is_borrowed: bool,
     /// The teams that have put work on it.
     users: Arc<Mutex<Vec<Arc<dyn Health>>>>,
-    _owner: Arc<dyn Send + Sync>,
 }
 
-/// A team, as a stream that has had its work sees it.
+/// How a stream asks whether a team that used it has failed.
 pub trait Health: Send + Sync {
-    /// The team's failure, after taking in any that the device has reported.
+    /// The team's failure, including one that the device has only just reported.
     fn check(&self) -> Result<()>;
 
     /// Whether the team has been dropped without having failed.
@@ -27,27 +28,23 @@ pub trait Health: Send + Sync {
 }
 
 impl Stream {
-    /// The stream with the vendor's handle `raw`, which dropping `owner` may destroy.
-    ///
-    /// # Safety
-    ///
-    /// `raw` must be a stream of `device`, or zero for the default one, for as long as this is used.
-    pub unsafe fn new(
-        device: &'static dyn Device,
-        raw: usize,
-        owner: impl Send + Sync + 'static,
-    ) -> Self {
-        Self { device, raw, is_borrowed: false, users: Arc::default(), _owner: Arc::new(owner) }
+    /// Creates a stream on `device`.
+    pub fn new(device: &'static dyn Device) -> Result<Self> {
+        Ok(Self::wrap(device, device.create_stream()?, false))
     }
 
     /// A stream that the program owns, and whose results it reads without asking this library.
     ///
     /// # Safety
     ///
-    /// As for [`Self::new`].
+    /// `raw` must be a stream of `device`, or zero for the default one, for as long as this is used.
     pub unsafe fn borrowed(device: &'static dyn Device, raw: usize) -> Self {
-        // SAFETY: the caller vouches for it.
-        Self { is_borrowed: true, ..unsafe { Self::new(device, raw, ()) } }
+        // SAFETY: the caller guarantees that the stream is alive.
+        Self::wrap(device, unsafe { RawStream::new(raw, ()) }, true)
+    }
+
+    fn wrap(device: &'static dyn Device, raw: RawStream, is_borrowed: bool) -> Self {
+        Self { device, _guard: None, raw: Arc::new(raw), is_borrowed, users: Arc::default() }
     }
 
     /// Whether it came from [`Self::borrowed`].
@@ -58,43 +55,50 @@ impl Stream {
     /// The same stream, whose last clone drops `guard` before it destroys the stream.
     #[doc(hidden)]
     pub fn guarded(self, guard: impl Send + Sync + 'static) -> Self {
-        Self { _owner: Arc::new((guard, self._owner)), ..self }
+        Self { _guard: Some(Arc::new(guard)), ..self }
     }
 
     /// The vendor's handle.
     pub fn raw(&self) -> usize {
-        self.raw
+        self.raw.handle().expose_provenance()
     }
 
     /// Waits for its work, and reports the failure of any team that has had work on it.
     pub fn synchronize(&self) -> Result<()> {
-        let drained = self.device.drain(self);
+        let drained = self.device.drain(&self.raw);
         self.check_users().and(drained)
     }
 
     /// Records what `enqueue` puts on this stream, instead of running it. Only a GPU can.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mut enqueue = Some(enqueue);
-        let replay = self
-            .device
-            .capture(self, &mut || enqueue.take().map_or(Ok(()), |enqueue| enqueue()))?;
-        Ok(Graph { replay, users: lock(&self.users).clone() })
+        let once = &mut || enqueue.take().map_or(Ok(()), |enqueue| enqueue());
+        Ok(Graph {
+            replay: self.device.capture(&self.raw, once)?,
+            users: lock(&self.users).clone(),
+        })
+    }
+
+    /// Runs a blocking `copy` of `bytes` after the stream's work. A copy that waited for that work
+    /// could hold the driver's lock, and so keep another rank's thread from launching what ends it.
+    fn when_drained(&self, bytes: usize, copy: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.device.drain(&self.raw).and_then(|()| if bytes == 0 { Ok(()) } else { copy() })
     }
 }
 
-/// What only the library may do with a stream, as it reaches any address. `symcoll` does not export it.
+/// The library's own methods on a stream. They take any device address, so `symcoll` does not export this.
 pub trait StreamInner {
     /// The device that it belongs to.
     fn device(&self) -> &'static dyn Device;
+
+    /// The vendor's stream, for the methods of [`Device`].
+    fn inner(&self) -> &RawStream;
 
     /// Notes that `team` is putting work on it.
     fn add_user(&self, team: &Arc<dyn Health>);
 
     /// The failure of any team that has had work on it.
     fn check_users(&self) -> Result<()>;
-
-    /// Makes later work on this stream wait for what `earlier` holds now.
-    fn follow(&self, earlier: &Self) -> Result<()>;
 
     /// Copies to device memory after the stream's work, and waits for that.
     fn upload(&self, target: u64, source: &[u8]) -> Result<()>;
@@ -111,6 +115,10 @@ impl StreamInner for Stream {
         self.device
     }
 
+    fn inner(&self) -> &RawStream {
+        &self.raw
+    }
+
     fn add_user(&self, team: &Arc<dyn Health>) {
         let mut users = lock(&self.users);
         if !users.iter().any(|user| Arc::ptr_eq(user, team)) {
@@ -123,31 +131,18 @@ impl StreamInner for Stream {
         lock(&self.users).iter().try_for_each(|team| team.check())
     }
 
-    fn follow(&self, earlier: &Self) -> Result<()> {
-        if self.raw == earlier.raw { Ok(()) } else { self.device.order(earlier, self) }
-    }
-
     fn upload(&self, target: u64, source: &[u8]) -> Result<()> {
-        in_turn(self, source.len(), || self.device.upload(target, source, self))
+        self.when_drained(source.len(), || self.device.upload(target, source, &self.raw))
     }
 
     fn download(&self, target: &mut [u8], source: u64) -> Result<()> {
-        in_turn(self, target.len(), || self.device.download(target, source, self))
+        self.when_drained(target.len(), || self.device.download(target, source, &self.raw))
     }
 
     fn zero(&self, target: u64, bytes: usize) -> Result<()> {
-        in_turn(self, bytes, || self.device.zero(target, bytes, self))
+        self.when_drained(bytes, || self.device.zero(target, bytes, &self.raw))
     }
 }
-
-/// A copy may hold the driver while it waits, and so keep a peer's thread from launching what
-/// the stream is waiting for. So the stream is drained first.
-fn in_turn(stream: &Stream, bytes: usize, copy: impl FnOnce() -> Result<()>) -> Result<()> {
-    stream.device.drain(stream).and_then(|()| if bytes == 0 { Ok(()) } else { copy() })
-}
-
-/// Puts captured work on a stream.
-pub type Replay = Box<dyn Fn(&Stream) -> Result<()> + Send + Sync>;
 
 /// Captured work.
 pub struct Graph {
@@ -165,6 +160,6 @@ impl Graph {
     /// time as those teams' other collectives.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         self.users.iter().for_each(|team| stream.add_user(team));
-        stream.check_users().and_then(|()| (self.replay)(stream))
+        stream.check_users().and_then(|()| (self.replay)(&stream.raw))
     }
 }

@@ -6,8 +6,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock, RwLock};
 
-use memmap2::MmapRaw;
-
 use crate::allocation::Allocation;
 use crate::call::{Result, invalid, require};
 use crate::device::{self, Device};
@@ -26,49 +24,33 @@ pub fn fresh_addresses(bytes: usize) -> usize {
     NEXT.fetch_add(bytes.next_multiple_of(GRANULE) + GRANULE, SeqCst)
 }
 
+/// How device memory got its addresses.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Backing {
-    Pinned(MmapRaw),
-    Allocated(Allocation),
-    Mapped { allocation: Arc<Allocation>, imported_to: Option<Device> },
-}
-
-impl Backing {
-    fn allocation(&self) -> Option<&Allocation> {
-        match self {
-            Self::Pinned(_) => None,
-            Self::Allocated(allocation) => Some(allocation),
-            Self::Mapped { allocation, .. } => Some(allocation),
-        }
-    }
-
-    fn data_and_bytes(&self) -> (*mut u8, usize) {
-        match self {
-            Self::Pinned(pages) => (pages.as_mut_ptr(), pages.len()),
-            Self::Allocated(allocation) => (allocation.data(), allocation.bytes()),
-            Self::Mapped { allocation, .. } => (allocation.data(), allocation.bytes()),
-        }
-    }
+    Allocated,
+    Mapped { imported_to: Option<Device> },
 }
 
 struct Region {
     addresses: Range<usize>,
+    allocation: Arc<Allocation>,
     backing: Backing,
     /// The spans of unfinished work that lie in it.
     users: AtomicUsize,
 }
 
-pub fn insert(start: usize, backing: Backing) {
-    let addresses = start..start + backing.data_and_bytes().1;
-    let region = Region { addresses, backing, users: AtomicUsize::new(0) };
+pub fn insert(start: usize, allocation: Arc<Allocation>, backing: Backing) {
+    let addresses = start..start + allocation.bytes();
+    let region = Region { addresses, allocation, backing, users: AtomicUsize::new(0) };
     REGIONS.write().unwrap().insert(start, Arc::new(region));
     LIVE.add(1);
 }
 
-/// Removes the region at `start`, which must be of the kind that the function `maker` makes.
-pub fn remove(start: usize, maker: &str, is_its_kind: fn(&Backing) -> bool) -> Result {
+/// Removes the region at `start`, which must come from `aclrtMapMem` if `is_mapped`, or else `aclrtMalloc`.
+pub fn remove(start: usize, is_mapped: bool) -> Result {
     let mut regions = REGIONS.write().unwrap();
-    let region = regions.get(&start).filter(|region| is_its_kind(&region.backing));
-    let region = region.ok_or_else(|| invalid!("{start:#x} is not live memory from {maker}"))?;
+    let region = regions.get(&start).filter(|it| (it.backing != Backing::Allocated) == is_mapped);
+    let region = region.ok_or_else(|| invalid!("{start:#x} is not live memory of this kind"))?;
     require!(region.users.load(SeqCst) == 0, "queued work still uses the memory at {start:#x}");
     regions.remove(&start);
     LIVE.subtract(1);
@@ -84,8 +66,7 @@ pub fn any_within(addresses: Range<usize>) -> bool {
 /// Where memory is, as one device sees it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Place {
-    Pageable,
-    Pinned,
+    Host,
     Local,
     /// On another device, or imported from another process.
     Peer,
@@ -96,7 +77,7 @@ pub struct Span {
     address: usize,
     pub bytes: usize,
     pub place: Place,
-    /// None for pageable memory.
+    /// None for host memory.
     region: Option<Arc<Region>>,
     released: bool,
 }
@@ -110,20 +91,19 @@ impl Span {
         let region = regions.range(..=address).next_back().map(|(_, region)| region);
         let Some(region) = region.filter(|region| region.addresses.contains(&address)) else {
             require!(!DEVICE_ADDRESSES.contains(&address), "{address:#x} has no memory behind it");
-            let place = Place::Pageable;
-            return Ok(Self { address, bytes, place, region: None, released: false });
+            return Ok(Self { address, bytes, place: Place::Host, region: None, released: false });
         };
         let room = region.addresses.end - address;
         require!(bytes <= room, "{bytes} bytes at {address:#x}, where only {room} are allocated");
-        let place = match (&region.backing, region.backing.allocation().map(Allocation::device)) {
-            (_, None) => Place::Pinned,
-            (&Backing::Mapped { imported_to: Some(importer), .. }, Some(owner)) => {
-                device::require_access(device, importer)?;
-                device::require_access(device, owner).map(|()| Place::Peer)?
+        let (owner, mut place) = (region.allocation.device(), Place::Peer);
+        device::require_access(device, owner)?;
+        match region.backing {
+            Backing::Mapped { imported_to: Some(importer) } => {
+                device::require_access(device, importer)?
             }
-            (_, Some(owner)) if owner == device => Place::Local,
-            (_, Some(owner)) => device::require_access(device, owner).map(|()| Place::Peer)?,
-        };
+            _ if owner == device => place = Place::Local,
+            _ => {}
+        }
         region.users.fetch_add(1, SeqCst);
         Ok(Self { address, bytes, place, region: Some(region.clone()), released: false })
     }
@@ -139,18 +119,10 @@ impl Span {
 
     /// Where the bytes really are. They stay mapped as long as the span lasts.
     pub fn pointer(&self) -> *mut u8 {
-        match &self.region {
-            Some(region) => region
-                .backing
-                .data_and_bytes()
-                .0
-                .wrapping_add(self.address - region.addresses.start),
+        match self.in_allocation() {
+            Some((allocation, offset)) => allocation.data().wrapping_add(offset),
             None => std::ptr::with_exposed_provenance_mut(self.address),
         }
-    }
-
-    pub fn on_host(&self) -> bool {
-        matches!(self.place, Place::Pageable | Place::Pinned)
     }
 
     /// Compares real locations, since one allocation may be mapped twice.
@@ -169,9 +141,9 @@ impl Span {
     }
 
     /// Wakes whoever waits for these bytes to change.
-    pub fn announce(&self) {
+    pub fn wake_waiters(&self) {
         if let Some((allocation, offset)) = self.in_allocation() {
-            allocation.announce(offset, self.bytes);
+            allocation.wake_waiters(offset, self.bytes);
         }
     }
 
@@ -183,7 +155,7 @@ impl Span {
 
     fn in_allocation(&self) -> Option<(&Allocation, usize)> {
         let region = self.region.as_ref()?;
-        Some((region.backing.allocation()?, self.address - region.addresses.start))
+        Some((&region.allocation, self.address - region.addresses.start))
     }
 }
 

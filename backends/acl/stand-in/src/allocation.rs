@@ -9,20 +9,20 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::futex;
 
 use crate::call::{Failure, MEMORY_ALLOCATION, Result};
-use crate::device::{Device, MOST_DEVICES};
+use crate::device::{DEVICES, Device};
 
-/// Devices keep every byte XORed with this, so new memory is dirty though no page was touched.
-pub const DIRT: u8 = 0xa5;
-pub const WORD_DIRT: u64 = u64::from_ne_bytes([DIRT; 8]);
+/// Device memory is stored XORed with this, so that new memory reads as garbage with no page touched.
+pub const POISON: u8 = 0xa5;
+pub const WORD_POISON: u64 = u64::from_ne_bytes([POISON; 8]);
 /// What one process may take of each device.
-pub const CAPACITY: usize = 8 << 30;
+const CAPACITY: usize = 8 << 30;
 pub const FILE_NAME: &str = "acl-stand-in";
 
 const HEADER_BYTES: usize = size_of::<Header>().next_multiple_of(4096);
 const LINE_BYTES: usize = 64;
-const BELLS: usize = 61;
+const FUTEXES: usize = 61;
 
-static TAKEN: [AtomicUsize; MOST_DEVICES] = [const { AtomicUsize::new(0) }; MOST_DEVICES];
+static TAKEN: [AtomicUsize; DEVICES] = [const { AtomicUsize::new(0) }; DEVICES];
 
 #[repr(C)]
 pub struct Header {
@@ -31,13 +31,13 @@ pub struct Header {
     pub shareable: AtomicU64,
     /// The processes that may import it, then zeros.
     pub allowed: [AtomicI32; 512],
-    /// Lines take these in turn, so that a write seldom wakes a waiter that it does not concern.
-    bells: [Waker; BELLS],
+    /// Cache line `i` uses futex `i % FUTEXES`, so that a write seldom wakes an unrelated waiter.
+    futexes: [Waker; FUTEXES],
 }
 
 #[repr(C)]
 struct Waker {
-    rings: AtomicU32,
+    wakeups: AtomicU32,
     sleepers: AtomicU32,
 }
 
@@ -69,7 +69,7 @@ pub fn out_of_memory(cause: impl std::fmt::Display) -> Failure {
 
 pub struct Allocation {
     pages: MmapRaw,
-    /// An importer pays nothing.
+    /// An imported allocation does not count against the capacity.
     _charge: Option<Charge>,
 }
 
@@ -109,31 +109,31 @@ impl Allocation {
     }
 
     /// Wakes whoever waits on bytes that have just been written.
-    pub fn announce(&self, offset: usize, bytes: usize) {
+    pub fn wake_waiters(&self, offset: usize, bytes: usize) {
         // Either this sees the sleeper, or the sleeper sees the write.
         fence(SeqCst);
-        for line in (offset / LINE_BYTES..(offset + bytes).div_ceil(LINE_BYTES)).take(BELLS) {
-            let bell = &self.header().bells[line % BELLS];
-            if bell.sleepers.load(SeqCst) != 0 {
-                bell.rings.fetch_add(1, SeqCst);
-                _ = futex::wake(&bell.rings, futex::Flags::empty(), i32::MAX as u32);
+        for line in (offset / LINE_BYTES..(offset + bytes).div_ceil(LINE_BYTES)).take(FUTEXES) {
+            let waker = &self.header().futexes[line % FUTEXES];
+            if waker.sleepers.load(SeqCst) != 0 {
+                waker.wakeups.fetch_add(1, SeqCst);
+                _ = futex::wake(&waker.wakeups, futex::Flags::empty(), i32::MAX as u32);
             }
         }
     }
 
     /// Sleeps until `ready`, which depends on the word at `offset`.
     pub fn wait(&self, offset: usize, ready: impl Fn() -> bool) {
-        // A writer may be killed between its write and its announcement.
+        // A writer may be killed between its write and its wake-up call.
         const DEADLINE: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
-        let bell = &self.header().bells[offset / LINE_BYTES % BELLS];
-        bell.sleepers.fetch_add(1, SeqCst);
+        let waker = &self.header().futexes[offset / LINE_BYTES % FUTEXES];
+        waker.sleepers.fetch_add(1, SeqCst);
         loop {
-            let rings = bell.rings.load(SeqCst);
+            let wakeups = waker.wakeups.load(SeqCst);
             if ready() {
                 break;
             }
-            _ = futex::wait(&bell.rings, futex::Flags::empty(), rings, Some(&DEADLINE));
+            _ = futex::wait(&waker.wakeups, futex::Flags::empty(), wakeups, Some(&DEADLINE));
         }
-        bell.sleepers.fetch_sub(1, SeqCst);
+        waker.sleepers.fetch_sub(1, SeqCst);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 
 use crate::address_space::Span;
-use crate::allocation::WORD_DIRT;
+use crate::allocation::WORD_POISON;
 use crate::call::{Result, invalid};
 
 /// Whether floats behave as badly as the reference allows.
@@ -127,22 +127,22 @@ fn update<T: Bits, S: Bits>(target: &Span, source: &Span, new: impl Fn(T, S) -> 
         // SAFETY: the spans keep these elements mapped, and they are aligned.
         unsafe {
             let (to, from) = (to.add(index), from.add(index * step));
-            *to = new(*to ^ T::DIRT, *from ^ S::DIRT) ^ T::DIRT;
+            *to = new(*to ^ T::POISON, *from ^ S::POISON) ^ T::POISON;
         }
     }
-    target.announce();
+    target.wake_waiters();
 }
 
 trait Bits: Copy + BitXor<Output = Self> {
-    const DIRT: Self;
+    const POISON: Self;
 }
 
 impl Bits for u16 {
-    const DIRT: Self = WORD_DIRT as Self;
+    const POISON: Self = WORD_POISON as Self;
 }
 
 impl Bits for u32 {
-    const DIRT: Self = WORD_DIRT as Self;
+    const POISON: Self = WORD_POISON as Self;
 }
 
 /// With `flush`, a number that is subnormal in this type becomes zero.

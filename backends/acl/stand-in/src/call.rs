@@ -18,7 +18,7 @@ pub const DRIVER_ERROR: c_int = 507_899;
 pub struct Failure {
     status: c_int,
     message: String,
-    /// Whether the caller broke a rule, as opposed to meeting bad luck.
+    /// Whether the caller broke a rule, as opposed to an injected failure or a shortage.
     violation: bool,
 }
 
@@ -64,16 +64,16 @@ pub fn answer<T>(out: Out<T>, make: impl FnOnce() -> Result<T>) -> Result {
 
 /// Runs the function `name`. An injected failure takes the place of its work.
 pub fn call(name: &'static str, work: impl FnOnce() -> Result) -> c_int {
-    report(name, admit(name).and_then(|()| work()))
+    report(name, count_call(name).and_then(|()| work()))
 }
 
 /// Like [`call`], but an injected failure follows the work, so that tests can still find leaks.
-pub fn call_to_the_end(name: &'static str, work: impl FnOnce() -> Result) -> c_int {
-    let admitted = admit(name);
-    report(name, work().and(admitted))
+pub fn call_always(name: &'static str, work: impl FnOnce() -> Result) -> c_int {
+    let counted = count_call(name);
+    report(name, work().and(counted))
 }
 
-fn admit(name: &'static str) -> Result {
+fn count_call(name: &'static str) -> Result {
     if ledger::count_call_and_inject(name) {
         return Err(Failure::blameless(DRIVER_ERROR, "injected failure"));
     }
@@ -102,7 +102,7 @@ fn report(name: &str, result: Result) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn aclGetRecentErrMsg() -> *const c_char {
     let messages = UNREAD.try_with(RefCell::take).unwrap_or_default();
-    if admit("aclGetRecentErrMsg").is_err() || messages.is_empty() {
+    if count_call("aclGetRecentErrMsg").is_err() || messages.is_empty() {
         return std::ptr::null();
     }
     let keep = |last: &RefCell<CString>| {

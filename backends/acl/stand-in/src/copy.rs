@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::address_space::{Place, Span};
-use crate::allocation::{DIRT, WORD_DIRT};
+use crate::allocation::{POISON, WORD_POISON};
 use crate::call::{Result, call, invalid, require};
 use crate::device::{self, Device};
 use crate::ledger::{HOST_BYTES, LOCAL_BYTES, PEER_BYTES};
@@ -36,16 +36,10 @@ impl Transfer {
         require!(bytes <= room, "{bytes} bytes do not fit in {room}");
         let (to, from) = (Span::new(device, to, bytes)?, Span::new(device, from, bytes)?);
         let due = match (from.place, to.place) {
-            (Place::Pageable | Place::Pinned, Place::Local) => HOST_TO_DEVICE,
-            (Place::Local, Place::Pageable | Place::Pinned) => DEVICE_TO_HOST,
-            (Place::Local, Place::Local | Place::Peer) | (Place::Peer, Place::Local) => {
-                DEVICE_TO_DEVICE
-            }
-            (from, to) => {
-                return Err(invalid!(
-                    "from {from:?} to {to:?} memory: neither is device {device}'s"
-                ));
-            }
+            (Place::Host, Place::Local) => HOST_TO_DEVICE,
+            (Place::Local, Place::Host) => DEVICE_TO_HOST,
+            (Place::Local, _) | (_, Place::Local) => DEVICE_TO_DEVICE,
+            ends => return Err(invalid!("neither end of {ends:?} is device {device}'s memory")),
         };
         require!(kind == due, "from {:?} to {:?} is kind {due}, not {kind}", from.place, to.place);
         require!(!to.overlaps(&from), "the source and destination overlap");
@@ -56,15 +50,11 @@ impl Transfer {
         self.to.place == place || self.from.place == place
     }
 
-    fn crosses_to_host(&self) -> bool {
-        self.to.on_host() || self.from.on_host()
-    }
-
     fn count(&self) {
         let bytes = self.to.bytes;
         if self.touches(Place::Peer) {
             PEER_BYTES.add(bytes);
-        } else if !self.crosses_to_host() {
+        } else if !self.touches(Place::Host) {
             LOCAL_BYTES.add(bytes);
         } else if bytes > LARGEST_BOOKKEEPING {
             HOST_BYTES.add(bytes);
@@ -73,47 +63,47 @@ impl Transfer {
 
     fn run(mut self) {
         let (to, from, bytes) = (self.to.pointer(), self.from.pointer(), self.to.bytes);
-        let dirt = if self.crosses_to_host() { WORD_DIRT } else { 0 };
+        let poison = if self.touches(Place::Host) { WORD_POISON } else { 0 };
         let is_flag = matches!(bytes, 4 | 8) && (to.addr() | from.addr()).is_multiple_of(bytes);
         if is_flag {
             self.to.release();
             self.from.release();
         }
-        // SAFETY: each span keeps `bytes` bytes mapped, or is pageable memory whose owner is waiting
+        // SAFETY: each span keeps `bytes` bytes mapped, or is host memory whose owner is waiting
         // for this. They are apart, and a flag is aligned.
         unsafe {
             match bytes {
                 8 if is_flag => {
                     let value = AtomicU64::from_ptr(from.cast()).load(SeqCst);
-                    AtomicU64::from_ptr(to.cast()).store(value ^ dirt, SeqCst);
+                    AtomicU64::from_ptr(to.cast()).store(value ^ poison, SeqCst);
                 }
                 4 if is_flag => {
                     let value = AtomicU32::from_ptr(from.cast()).load(SeqCst);
-                    AtomicU32::from_ptr(to.cast()).store(value ^ dirt as u32, SeqCst);
+                    AtomicU32::from_ptr(to.cast()).store(value ^ poison as u32, SeqCst);
                 }
-                _ if dirt == 0 => to.copy_from_nonoverlapping(from, bytes),
-                _ => copy_toggling_dirt(to, from, bytes),
+                _ if poison == 0 => to.copy_from_nonoverlapping(from, bytes),
+                _ => copy_toggling_poison(to, from, bytes),
             }
         }
-        self.to.announce();
+        self.to.wake_waiters();
     }
 }
 
 /// # Safety
 ///
 /// As for [`std::ptr::copy_nonoverlapping`].
-unsafe fn copy_toggling_dirt(to: *mut u8, from: *const u8, bytes: usize) {
-    const WIDE_DIRT: u128 = u128::from_ne_bytes([DIRT; 16]);
-    // SAFETY: the caller vouches for both.
+unsafe fn copy_toggling_poison(to: *mut u8, from: *const u8, bytes: usize) {
+    const WIDE_POISON: u128 = u128::from_ne_bytes([POISON; 16]);
+    // SAFETY: the caller guarantees both ranges.
     let (to, from) = unsafe {
         (std::slice::from_raw_parts_mut(to, bytes), std::slice::from_raw_parts(from, bytes))
     };
     let ((to, to_rest), (from, from_rest)) = (to.as_chunks_mut(), from.as_chunks());
     for (to, from) in to.iter_mut().zip(from) {
-        *to = (u128::from_ne_bytes(*from) ^ WIDE_DIRT).to_ne_bytes();
+        *to = (u128::from_ne_bytes(*from) ^ WIDE_POISON).to_ne_bytes();
     }
     for (to, from) in to_rest.iter_mut().zip(from_rest) {
-        *to = from ^ DIRT;
+        *to = from ^ POISON;
     }
 }
 
@@ -149,12 +139,9 @@ unsafe extern "C" fn aclrtMemcpyAsync(
         crate::failure::context_outcome()?;
         let Stream { device, queue } = Stream::get(stream)?;
         let transfer = Transfer::new(device, to, room, from, bytes, kind)?;
+        require!(!transfer.touches(Place::Host), "the stand-in queues no copy of host memory");
         transfer.count();
-        let blocks = transfer.touches(Place::Pageable);
-        let position = queue.submit(|| transfer.run());
-        if blocks {
-            queue.wait_for(position);
-        }
+        queue.submit(|| transfer.run());
         Ok(())
     })
 }
@@ -170,16 +157,11 @@ extern "C" fn aclrtMemsetAsync(
     call("aclrtMemsetAsync", || {
         let Stream { device, queue } = Stream::get(stream)?;
         require!(bytes <= room, "{bytes} bytes do not fit in {room}");
-        let span = Span::new(device, address, bytes)?;
-        let byte = match span.place {
-            Place::Local => value as u8 ^ DIRT,
-            Place::Pinned => value as u8,
-            place => return Err(invalid!("{place:?} memory cannot be filled")),
-        };
+        let (span, byte) = (Span::local(device, address, bytes, 1)?, value as u8 ^ POISON);
         queue.submit(move || {
             // SAFETY: the span keeps that many bytes mapped.
             unsafe { span.pointer().write_bytes(byte, bytes) };
-            span.announce();
+            span.wake_waiters();
         });
         Ok(())
     })

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -15,19 +14,14 @@ use crate::registry::Handle;
 /// A valid ordinal. Each device has one context, so this names that too.
 pub type Device = usize;
 
-pub const MOST_DEVICES: usize = 64;
+pub const DEVICES: usize = 8;
 /// No physical id is also an ordinal.
-const FIRST_PHYSICAL_ID: i32 = MOST_DEVICES as i32;
+const FIRST_PHYSICAL_ID: i32 = 64;
 const FIRST_CONTEXT: Handle = 0x6 << 52;
 
-static COUNT: LazyLock<usize> = LazyLock::new(|| {
-    let Ok(text) = std::env::var("STAND_IN_DEVICES") else { return 8 };
-    let count = text.parse().ok().filter(|&count| count <= MOST_DEVICES);
-    count.expect("STAND_IN_DEVICES must be a number up to 64")
-});
 static INITIALIZED: AtomicBool = AtomicBool::new(false);
 /// For each device, a bit for each peer that it has enabled.
-static PEERS: [AtomicU64; MOST_DEVICES] = [const { AtomicU64::new(0) }; MOST_DEVICES];
+static PEERS: [AtomicU64; DEVICES] = [const { AtomicU64::new(0) }; DEVICES];
 
 thread_local! {
     static CURRENT: Cell<Option<Device>> = const { Cell::new(None) };
@@ -43,7 +37,7 @@ pub fn by_ordinal(ordinal: i32) -> Result<Device> {
 }
 
 fn find(ordinal: i32) -> Option<Device> {
-    usize::try_from(ordinal).ok().filter(|&device| device < *COUNT)
+    usize::try_from(ordinal).ok().filter(|&device| device < DEVICES)
 }
 
 pub fn require_access(from: Device, to: Device) -> Result {
@@ -77,7 +71,7 @@ extern "C" fn aclrtGetSocName() -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtGetDeviceCount(count: Out<u32>) -> c_int {
-    call("aclrtGetDeviceCount", || answer(count, || Ok(*COUNT as u32)))
+    call("aclrtGetDeviceCount", || answer(count, || Ok(DEVICES as u32)))
 }
 
 #[unsafe(no_mangle)]
@@ -101,37 +95,25 @@ extern "C" fn aclrtGetCurrentContext(context: Out<Handle>) -> c_int {
 extern "C" fn aclrtSetCurrentContext(context: Handle) -> c_int {
     call("aclrtSetCurrentContext", || {
         let device = context.wrapping_sub(FIRST_CONTEXT);
-        require!(device < *COUNT, "{context:#x} is not a context");
+        require!(device < DEVICES, "{context:#x} is not a context");
         CURRENT.set(Some(device));
         Ok(())
     })
 }
 
-fn physical_id(ordinal: i32) -> Result<i32> {
-    Ok(FIRST_PHYSICAL_ID + by_ordinal(ordinal)? as i32)
+/// Here "logic" means the ordinal.
+#[unsafe(no_mangle)]
+extern "C" fn aclrtGetPhyDevIdByLogicDevId(ordinal: i32, id: Out<i32>) -> c_int {
+    let convert = || Ok(FIRST_PHYSICAL_ID + by_ordinal(ordinal)? as i32);
+    call("aclrtGetPhyDevIdByLogicDevId", || answer(id, convert))
 }
 
-fn ordinal_of(id: i32) -> Result<i32> {
-    // Only by asking can a process learn that a peer's device is hidden from it.
+#[unsafe(no_mangle)]
+extern "C" fn aclrtGetLogicDevIdByPhyDevId(id: i32, ordinal: Out<i32>) -> c_int {
+    // This is how a process learns that a peer's device is hidden from it, so it is no violation.
     let hidden = || Failure::blameless(PARAMETER_INVALID, format!("no visible device has id {id}"));
-    Ok(find(id.wrapping_sub(FIRST_PHYSICAL_ID)).ok_or_else(hidden)? as i32)
-}
-
-/// Each conversion has two names. In the older one, "logic" also means the ordinal.
-macro_rules! conversions {
-    ($($name:ident: $convert:ident;)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name(from: i32, to: Out<i32>) -> c_int {
-            call(stringify!($name), || answer(to, || $convert(from)))
-        }
-    )*};
-}
-
-conversions! {
-    aclrtGetPhyDevIdByUserDevId: physical_id;
-    aclrtGetPhyDevIdByLogicDevId: physical_id;
-    aclrtGetUserDevIdByPhyDevId: ordinal_of;
-    aclrtGetLogicDevIdByPhyDevId: ordinal_of;
+    let convert = || Ok(find(id.wrapping_sub(FIRST_PHYSICAL_ID)).ok_or_else(hidden)? as i32);
+    call("aclrtGetLogicDevIdByPhyDevId", || answer(ordinal, convert))
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
-use crate::call::{Out, answer, call, call_to_the_end, require};
+use crate::call::{Out, answer, call, call_always, require};
 use crate::device::{self, Device};
 use crate::queue::{Position, Queue};
 use crate::registry::{Handle, Registry};
@@ -35,7 +35,7 @@ extern "C" fn aclrtCreateEventExWithFlag(event: Out<Handle>, flags: u32) -> c_in
 /// Waits that are already queued still hold.
 #[unsafe(no_mangle)]
 extern "C" fn aclrtDestroyEvent(event: Handle) -> c_int {
-    call_to_the_end("aclrtDestroyEvent", || {
+    call_always("aclrtDestroyEvent", || {
         device::current()?;
         EVENTS.remove(event).map(drop)
     })

@@ -2,12 +2,12 @@
 //! `libacl_rt.so`, `libnnopbase.so` and `libopapi.so`.
 //!
 //! It refuses what the vendor's reference forbids, and prints each such call to stderr after
-//! `stand-in violation:`. Where chips differ, it is an Atlas A2. Tests inject failures and read
+//! `stand-in violation:`. It has 8 Atlas A2 devices, and only the calls that symcoll makes.
+//! Tests inject failures and read
 //! counts through the functions in `ledger`.
 //!
 //! | Variable | Effect |
 //! |---|---|
-//! | `STAND_IN_DEVICES=n` | There are `n` devices, not 8. |
 //! | `STAND_IN_SLOPPY=1` | Floats take the liberties that the reference leaves open. |
 //! | `STAND_IN_CAPTURING` | Every stream claims that it is being captured. |
 //! | `STAND_IN_FAIL=name:nth` | The `nth` call of the function `name` fails. The name `task` counts tasks as they run. |

@@ -20,7 +20,7 @@ const WORKSPACE_ALIGNMENT: usize = 64;
 /// What an operator in place asks for beyond room for its result.
 const WORKSPACE_EXTRA: usize = 1024;
 
-static EXECUTORS: Registry<CpuExecutor> = Registry::new("executor, which runs only once");
+static EXECUTORS: Registry<OpExecutor> = Registry::new("executor, which runs only once");
 
 #[derive(Clone, Copy)]
 enum Kernel {
@@ -29,7 +29,7 @@ enum Kernel {
 }
 
 #[derive(Clone)]
-struct CpuExecutor {
+struct OpExecutor {
     kernel: Kernel,
     device: Device,
     /// Handles, since the tensors must last until the second call.
@@ -39,25 +39,16 @@ struct CpuExecutor {
     is_kept: Arc<AtomicBool>,
 }
 
-impl CpuExecutor {
+impl OpExecutor {
     fn cast(source: Handle, element: c_int, target: Handle) -> Result<Self> {
         let (device, from, to) = (device::current()?, TENSORS.get(source)?, TENSORS.get(target)?);
-        require!(
-            Type::from_code(element)? == to.element,
-            "the output is not of the type asked for"
-        );
+        require!(Type::from_code(element)? == to.element, "the output has another type");
         require!(from.count == to.count, "{} elements cannot become {}", from.count, to.count);
         let cast = arithmetic::cast(from.element, to.element).ok_or_else(|| {
             invalid!("the stand-in does not cast {:?} to {:?}", from.element, to.element)
         })?;
-        Ok(Self {
-            kernel: Kernel::Cast(cast),
-            device,
-            target,
-            source,
-            workspace_bytes: 0,
-            is_kept: Arc::default(),
-        })
+        let kernel = Kernel::Cast(cast);
+        Ok(Self { kernel, device, target, source, workspace_bytes: 0, is_kept: Arc::default() })
     }
 
     fn in_place(operation: Operation, target: Handle, source: Handle) -> Result<Self> {
@@ -95,7 +86,7 @@ impl CpuExecutor {
         }
     }
 
-    fn submit(self, workspace: usize, offered: usize, stream: Handle) -> Result {
+    fn submit(self, workspace: usize, given: usize, stream: Handle) -> Result {
         let Stream { device, queue } = Stream::get(stream)?;
         require!(device == self.device, "it was planned on device {}, not {device}", self.device);
         let target = TENSORS.get(self.target)?.span(device)?;
@@ -104,7 +95,7 @@ impl CpuExecutor {
         require!(identical || !target.overlaps(&source), "the tensors overlap in part");
 
         let needed = self.workspace_bytes;
-        require!(offered >= needed, "the workspace has {offered} bytes, but {needed} are needed");
+        require!(given >= needed, "the workspace has {given} bytes, but {needed} are needed");
         let workspace = (needed != 0)
             .then(|| Span::local(device, workspace, needed, WORKSPACE_ALIGNMENT))
             .transpose()?;
@@ -113,7 +104,7 @@ impl CpuExecutor {
 
         queue.submit(move || {
             if let Some(workspace) = &workspace {
-                // Spoils whatever else the caller keeps there.
+                // Overwrites the workspace, to catch a caller that keeps anything else there.
                 // SAFETY: the span keeps that many bytes mapped.
                 unsafe { workspace.pointer().write_bytes(0, workspace.bytes) };
             }
@@ -151,7 +142,7 @@ fn plan(
     name: &'static str,
     workspace_bytes: Out<usize>,
     handle: Out<Handle>,
-    make: impl FnOnce() -> Result<CpuExecutor>,
+    make: impl FnOnce() -> Result<OpExecutor>,
 ) -> c_int {
     call(name, || {
         let executor = make()?;
@@ -190,7 +181,7 @@ macro_rules! planners {
     ($($name:ident: $operation:expr;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(target: Handle, other: Handle, bytes: Out<usize>, executor: Out<Handle>) -> c_int {
-            plan(stringify!($name), bytes, executor, || CpuExecutor::in_place($operation, target, other))
+            plan(stringify!($name), bytes, executor, || OpExecutor::in_place($operation, target, other))
         }
     )*};
 }
@@ -210,9 +201,7 @@ extern "C" fn aclnnCastGetWorkspaceSize(
     bytes: Out<usize>,
     executor: Out<Handle>,
 ) -> c_int {
-    plan("aclnnCastGetWorkspaceSize", bytes, executor, || {
-        CpuExecutor::cast(source, element, target)
-    })
+    plan("aclnnCastGetWorkspaceSize", bytes, executor, || OpExecutor::cast(source, element, target))
 }
 
 #[unsafe(no_mangle)]
@@ -223,6 +212,6 @@ extern "C" fn aclnnInplaceDivModGetWorkspaceSize(
     bytes: Out<usize>,
     executor: Out<Handle>,
 ) -> c_int {
-    let make = || CpuExecutor::division(target, other, mode);
+    let make = || OpExecutor::division(target, other, mode);
     plan("aclnnInplaceDivModGetWorkspaceSize", bytes, executor, make)
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use crate::address_space::GRANULE;
 use crate::allocation::{Allocation, FILE_NAME};
 use crate::call::{
-    DRIVER_ERROR, Failure, Out, Result, answer, call, call_to_the_end, invalid, require,
+    DRIVER_ERROR, Failure, Out, Result, answer, call, call_always, invalid, require,
 };
 use crate::device::{self, Device};
 use crate::registry::{Handle, Registry};
@@ -118,7 +118,7 @@ extern "C" fn aclrtMallocPhysical(
 /// The memory itself lasts until every process has unmapped it.
 #[unsafe(no_mangle)]
 extern "C" fn aclrtFreePhysical(handle: Handle) -> c_int {
-    call_to_the_end("aclrtFreePhysical", || {
+    call_always("aclrtFreePhysical", || {
         device::current()?;
         PHYSICAL.remove(handle).map(drop)
     })

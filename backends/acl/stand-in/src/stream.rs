@@ -1,16 +1,16 @@
 //! Streams, and waiting for them.
 
 use std::ffi::c_int;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::call::{Failure, Out, Result, STREAM_CONTEXT, answer, call, call_to_the_end, require};
-use crate::device::{self, Device, MOST_DEVICES};
+use crate::call::{Failure, Out, Result, STREAM_CONTEXT, answer, call, call_always, require};
+use crate::device::{self, DEVICES, Device};
 use crate::failure;
 use crate::queue::Queue;
 use crate::registry::{Handle, Registry};
 
 static STREAMS: Registry<Stream> = Registry::new("stream");
-static DEFAULTS: [OnceLock<Stream>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+static DEFAULTS: [OnceLock<Stream>; DEVICES] = [const { OnceLock::new() }; DEVICES];
 
 #[derive(Clone)]
 pub struct Stream {
@@ -48,7 +48,7 @@ extern "C" fn aclrtCreateStream(stream: Out<Handle>) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtDestroyStream(stream: Handle) -> c_int {
-    call_to_the_end("aclrtDestroyStream", || {
+    call_always("aclrtDestroyStream", || {
         require!(Stream::get(stream)?.queue.is_drained(), "the stream has not been synchronized");
         STREAMS.remove(stream)?.queue.close();
         Ok(())
@@ -57,7 +57,7 @@ extern "C" fn aclrtDestroyStream(stream: Handle) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtSynchronizeStream(stream: Handle) -> c_int {
-    call_to_the_end("aclrtSynchronizeStream", || {
+    call_always("aclrtSynchronizeStream", || {
         Stream::get(stream)?.queue.drain();
         failure::task_outcome()
     })
@@ -65,7 +65,7 @@ extern "C" fn aclrtSynchronizeStream(stream: Handle) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtSynchronizeDevice() -> c_int {
-    call_to_the_end("aclrtSynchronizeDevice", || {
+    call_always("aclrtSynchronizeDevice", || {
         let device = device::current()?;
         for stream in STREAMS.all().iter().chain(DEFAULTS[device].get()) {
             if stream.device == device {
@@ -106,5 +106,19 @@ extern "C" fn aclmdlRICaptureThreadExchangeMode(mode: Out<c_int>) -> c_int {
 extern "C" fn aclrtStreamQuery(stream: Handle, status: Out<c_int>) -> c_int {
     call("aclrtStreamQuery", || {
         answer(status, || Ok((!Stream::get(stream)?.queue.is_drained()).into()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtSetStreamFailureMode(stream: Handle, mode: u64) -> c_int {
+    static SET: Mutex<Vec<Arc<Queue>>> = Mutex::new(Vec::new());
+    call("aclrtSetStreamFailureMode", || {
+        let (queue, mut set) = (Stream::get(stream)?.queue, SET.lock().unwrap());
+        require!(mode <= 1, "{mode} is not a failure mode");
+        let is_new = !set.iter().any(|other| Arc::ptr_eq(other, &queue));
+        require!(is_new, "a stream's mode may be set only once");
+        set.push(queue);
+        (mode == 1).then(failure::stop_on_failure);
+        Ok(())
     })
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use crate::address_space::Span;
 use crate::arithmetic::Type;
-use crate::call::{Result, call, call_to_the_end, invalid, require};
+use crate::call::{Result, call, call_always, invalid, require};
 use crate::device::Device;
 use crate::registry::{Handle, Registry};
 
@@ -60,5 +60,5 @@ extern "C" fn aclCreateTensor(
 
 #[unsafe(no_mangle)]
 extern "C" fn aclDestroyTensor(tensor: Handle) -> c_int {
-    call_to_the_end("aclDestroyTensor", || TENSORS.remove(tensor).map(drop))
+    call_always("aclDestroyTensor", || TENSORS.remove(tensor).map(drop))
 }

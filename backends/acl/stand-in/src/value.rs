@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::address_space::Span;
-use crate::allocation::WORD_DIRT;
+use crate::allocation::WORD_POISON;
 use crate::call::{Result, call, invalid, require};
 use crate::device::Device;
 use crate::registry::Handle;
@@ -29,13 +29,13 @@ impl Word {
 
     fn write(mut self, value: u64) {
         self.0.release();
-        self.stored().store(value ^ WORD_DIRT, SeqCst);
-        self.0.announce();
+        self.stored().store(value ^ WORD_POISON, SeqCst);
+        self.0.wake_waiters();
     }
 
     fn wait(self, accepts: impl Fn(u64) -> bool) {
         self.0.wait(|| {
-            accepts(self.stored().load(SeqCst) ^ WORD_DIRT) || crate::failure::has_stopped()
+            accepts(self.stored().load(SeqCst) ^ WORD_POISON) || crate::failure::has_stopped()
         });
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use crate::address_space::{self, Backing, GRANULE};
 use crate::allocation::out_of_memory;
-use crate::call::{Out, answer, call, call_to_the_end, invalid, require};
+use crate::call::{Out, answer, call, call_always, invalid, require};
 use crate::device::{self, Device};
 use crate::ledger::LIVE;
 use crate::physical::PHYSICAL;
@@ -40,10 +40,8 @@ extern "C" fn aclrtReserveMemAddress(
             return Err(out_of_memory(format!("cannot reserve {bytes} bytes")));
         }
         let start = address_space::fresh_addresses(bytes);
-        RESERVATIONS
-            .lock()
-            .unwrap()
-            .insert(start, Reservation { end: start + bytes, source: None });
+        let reservation = Reservation { end: start + bytes, source: None };
+        RESERVATIONS.lock().unwrap().insert(start, reservation);
         LIVE.add(1);
         Ok(start)
     };
@@ -52,7 +50,7 @@ extern "C" fn aclrtReserveMemAddress(
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtReleaseMemAddress(start: usize) -> c_int {
-    call_to_the_end("aclrtReleaseMemAddress", || {
+    call_always("aclrtReleaseMemAddress", || {
         device::current()?;
         let mut all = RESERVATIONS.lock().unwrap();
         let end = all.get(&start).ok_or_else(|| invalid!("{start:#x} starts no reservation"))?.end;
@@ -90,15 +88,15 @@ extern "C" fn aclrtMapMem(
             reservation.source != source && address_space::any_within(start..reservation.end);
         require!(!mixes, "a reservation cannot mix devices, or own memory with imported memory");
         reservation.source = source;
-        address_space::insert(address, Backing::Mapped { allocation, imported_to });
+        address_space::insert(address, allocation, Backing::Mapped { imported_to });
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtUnmapMem(address: usize) -> c_int {
-    call_to_the_end("aclrtUnmapMem", || {
+    call_always("aclrtUnmapMem", || {
         device::current()?;
-        address_space::remove(address, "aclrtMapMem", |it| matches!(it, Backing::Mapped { .. }))
+        address_space::remove(address, true)
     })
 }

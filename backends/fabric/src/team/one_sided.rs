@@ -1,4 +1,4 @@
-//! Puts, gets and atomics on other hosts.
+//! The origin's side of puts, gets and atomics over the network.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -6,37 +6,41 @@ use std::sync::Arc;
 
 use symcoll_core::executor::MAX_MESSAGE;
 use symcoll_core::{Cause, Halted};
-use symcoll_runtime::memory::Block;
-use symcoll_runtime::{Address, Change, Member, RemoteMemory};
+use symcoll_runtime::{Address, Change, Exposed, Group, Member, RemoteMemory};
 
 use super::Team;
 use crate::frame::{Frame, Kind, Request};
 use crate::node::Node;
 use crate::team_state::CAPACITY;
-use crate::windows::Exposed;
+use crate::windows::Window;
 
 /// Parts of a long get that are requested at once.
 const PARTS_AHEAD: usize = 4;
 
-/// This rank's reference to a window. Dropping it tells the other hosts.
+/// This rank's reference to exposed memory. Dropping it tells the other hosts, or ends the exposure of
+/// memory that does not outlive its owner.
 struct WindowReference {
     node: Arc<Node>,
     key: u64,
-    remote: Arc<[usize]>,
+    /// The world ranks to tell.
+    remote: Option<Arc<[usize]>>,
 }
 
 impl Drop for WindowReference {
     fn drop(&mut self) {
-        if !self.node.is_inherited() {
-            let dropped = Kind::Dropped { key: self.key };
-            self.node.with(|state| {
-                self.remote.iter().for_each(|&peer| state.wire.send(peer, dropped, &[]))
-            });
+        match &self.remote {
+            _ if self.node.is_inherited() => {}
+            Some(remote) => self.node.with(|state| {
+                let dropped = Kind::Dropped { key: self.key };
+                remote.iter().for_each(|&peer| state.wire.send(peer, dropped, &[]))
+            }),
+            // Freeing device memory can wait, so it is dropped after the node's lock is released.
+            None => drop(self.node.with(|state| state.windows.0.remove(&self.key))),
         }
     }
 }
 
-/// A request whose reply is thrown away if nobody waits for it.
+/// A request in flight. Once this is dropped, its reply is discarded.
 struct Pending<'a> {
     node: &'a Node,
     rank: usize,
@@ -50,19 +54,17 @@ impl Drop for Pending<'_> {
 }
 
 impl RemoteMemory for Team {
-    fn expose(&self, block: &Arc<Block>, local_rank: usize) -> Arc<dyn Any + Send + Sync> {
-        let (key, block) = (block.key(), Arc::clone(block));
+    fn expose(&self, key: u64, memory: Arc<dyn Exposed>) -> Arc<dyn Any + Send + Sync> {
+        let remote = memory.outlives_owner().then(|| Arc::clone(&self.remote));
         self.node.with(|state| {
             let is_running = |&peer: &usize| !self.node.keepalives.peer_state(peer).has_ended;
-            let holders = self.remote.iter().copied().filter(is_running).collect();
-            let exposed = Exposed { team: self.id, block, local_rank, holders, has_failed: false };
-            state.windows.0.insert(key, exposed)
+            let holders = remote.iter().flat_map(|all| all.to_vec()).filter(is_running).collect();
+            state
+                .windows
+                .0
+                .insert(key, Window { team: self.id, memory, holders, has_failed: false })
         });
-        Arc::new(WindowReference {
-            node: Arc::clone(&self.node),
-            key,
-            remote: Arc::clone(&self.remote),
-        })
+        Arc::new(WindowReference { node: Arc::clone(&self.node), key, remote })
     }
 
     fn put(
@@ -77,7 +79,8 @@ impl RemoteMemory for Team {
             let end = source.len().min(start + MAX_MESSAGE);
             let target = Address { offset: target.offset + start, ..target };
             let kind = Kind::Put { target, signal: signal.filter(|_| end == source.len()) };
-            group.wait_for_rank("put".into(), rank, &|| None, || {
+            let exited = || has_ended_locally(&group, rank).then(|| group.exit_cause(rank, 0))?;
+            group.wait_for_rank("put".into(), rank, &exited, || {
                 self.with(|state, wire| {
                     (wire.unsent(peer) < CAPACITY).then(|| {
                         wire.send(peer, kind, &source[start..end]);
@@ -113,7 +116,7 @@ impl RemoteMemory for Team {
         let (group, written) = (self.group()?, self.with(|state, _| state.written.clone()));
         let pings = written.into_iter().map(|(rank, puts)| (self.ask(rank, Request::Ping), puts));
         for (ping, puts) in Vec::from_iter(pings) {
-            // A put to a rank that has left cleanly is of use to nobody, so losing it is no error.
+            // Nobody can read a put to a rank that has shut down cleanly, so losing it is not an error.
             if self.reply("quiet", &ping)?.is_none()
                 && let Some(cause) = group.exit_cause(ping.rank, Member::LEFT)
                 && !matches!(cause, Cause::Left { .. })
@@ -140,8 +143,10 @@ impl Team {
         call: &'static str,
         &Pending { node, rank, id }: &Pending,
     ) -> Result<Option<Frame>, Halted> {
-        self.group()?.wait_for_rank(call.into(), rank, &|| None, || {
-            let is_gone = node.keepalives.is_gone(self.world_ranks[rank]);
+        let group = self.group()?;
+        group.wait_for_rank(call.into(), rank, &|| None, || {
+            let is_gone =
+                node.keepalives.is_gone(self.world_ranks[rank]) || has_ended_locally(&group, rank);
             node.with(|state| state.reply(id)).map(Some).or(is_gone.then_some(None))
         })
     }
@@ -154,4 +159,9 @@ impl Team {
             group.fail(call.into(), group.exit_cause(pending.rank, Member::LEFT).unwrap_or(left))
         })
     }
+}
+
+/// Whether `rank` is on this host and has ended. Keepalives watch only the ranks of other hosts.
+fn has_ended_locally(group: &Group, rank: usize) -> bool {
+    group.local_rank_of(rank).is_some_and(|local_rank| group.has_ended(local_rank))
 }

@@ -1,7 +1,8 @@
 //! Carries failures between a rank's kernels and its team.
 //!
-//! A kernel cannot ask whether a peer is alive, and a team cannot see what a kernel found. So a
-//! slow kernel leaves word in host memory, and a thread reads it, and tells the kernel when to stop.
+//! A kernel cannot ask whether a peer is alive. So a kernel that waits for long, or finds an error,
+//! writes that to a [`Status`] in host memory. The watchdog thread reads it and checks on the peers.
+//! Once the team has failed, it sets the flag that ends the kernels' waits.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -10,33 +11,34 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use strum::VariantArray;
-use symcoll_core::{Cmp, DType, Signature, Unmet, lock, spawn_quietly};
+use symcoll_core::{Cause, Cmp, DType, Error, Result, Signature, Unmet, lock, spawn_quietly};
 use symcoll_device::MAX_RANKS;
-use symcoll_device::calls::OUT_OF_BOUNDS;
-use symcoll_gpu::HostStatus;
-use symcoll_gpu::layout::{NONE, Status, join_signature};
+use symcoll_device::calls::out_of_bounds;
 use symcoll_runtime::{CallSite, Group, StallDetector};
 
-use crate::{Cause, Error, Result};
+use crate::Gpu;
+use crate::layout::{NONE, Status, join_signature};
+use crate::memory::HostStatus;
 
+/// The time between checks.
 const TICK: Duration = Duration::from_millis(10);
 
-pub(super) struct Watchdog {
+pub(crate) struct Watchdog {
     pub monitor: Arc<Monitor>,
     thread: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
-pub(super) struct Monitor {
+pub(crate) struct Monitor {
     pub status: HostStatus,
     group: Arc<Group>,
     has_logged: Mutex<bool>,
 }
 
 impl Watchdog {
-    pub fn start(status: HostStatus, group: Arc<Group>) -> Result<Self> {
-        let (monitor, (stop, stopped)) =
-            (Arc::new(Monitor { status, group, has_logged: false.into() }), mpsc::channel());
-        let shared = Arc::clone(&monitor);
+    pub fn start(gpu: &'static Gpu, group: Arc<Group>) -> Result<Self> {
+        let monitor =
+            Arc::new(Monitor { status: HostStatus::new(gpu)?, group, has_logged: false.into() });
+        let (shared, (stop, stopped)) = (Arc::clone(&monitor), mpsc::channel());
         let run = move || {
             let mut stall_detector = StallDetector::default();
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
@@ -59,7 +61,7 @@ impl Drop for Watchdog {
 }
 
 impl Monitor {
-    /// The team's failure, after taking in any that a kernel has reported.
+    /// The team's failure, including one that a kernel has only just reported.
     pub fn check(&self) -> Result<()> {
         if self.group.check().is_ok() && self.status.problem.load(Acquire) != 0 {
             self.group.fail(self.site(), self.reported());
@@ -75,7 +77,7 @@ impl Monitor {
         })
     }
 
-    /// The driver's own error will say only that a kernel faulted.
+    /// Prints `error` if a kernel is about to trap. The driver will say only that a kernel faulted.
     fn log_before_trap(&self, error: &Error) {
         let mut has_logged = lock(&self.has_logged);
         if self.status.trap.load(Acquire) == Status::TRAP_PENDING {
@@ -86,6 +88,7 @@ impl Monitor {
         }
     }
 
+    /// Fails the team if a kernel is waiting for a rank that has gone, and warns of a slow wait.
     fn review(&self, stall_detector: &mut StallDetector) {
         let is_stalled = |&awaited: &usize| self.status.stalled[awaited].swap(0, Relaxed) != 0;
         let peer = |rank| Some(rank).filter(|&rank| rank < MAX_RANKS);
@@ -102,6 +105,7 @@ impl Monitor {
         }
     }
 
+    /// Decodes the problem that a kernel has written to the status.
     fn reported(&self) -> Cause {
         let (rank, [peer, a, b, c, d, w, x, y, z]) =
             (self.group.rank(), self.status.details.each_ref().map(|word| word.load(Relaxed)));
@@ -115,9 +119,9 @@ impl Monitor {
                 (rank, Signature(join_signature([a, b, c, d]))),
                 (peer as usize, Signature(join_signature([w, x, y, z]))),
             ),
-            Status::OUT_OF_BOUNDS => aborted(OUT_OF_BOUNDS),
+            Status::OUT_OF_BOUNDS => aborted(&out_of_bounds().to_string()),
             _ => {
-                // That peer's own watchdog is about to say why.
+                // A peer's kernel failed first. Give its watchdog time to report the real cause.
                 thread::sleep(5 * TICK);
                 aborted("a peer's kernel gave up")
             }
