@@ -40,20 +40,17 @@ impl Background {
         Arc::new(Self { group, queue, progressed, progress_thread: ProgressThread::new() })
     }
 
-    /// Queues `task`. The team passes its `engine` along, if it has it.
+    /// Queues `task`, which gets a function to deliver its result. The team passes its `engine` along, if it has it.
     pub fn start<R: Send + 'static>(
         self: &Arc<Self>,
         engine: Option<Box<Engine>>,
-        task: impl FnOnce(Box<Engine>) -> (Option<Box<Engine>>, Result<R>) + Send + 'static,
+        task: impl FnOnce(Box<Engine>, &dyn Fn(Result<R>)) -> Option<Box<Engine>> + Send + 'static,
     ) -> Request<R> {
         let result = Arc::new(Mutex::new(None));
         let (delivery, mut queue) = (Arc::clone(&result), lock(&self.queue));
         queue.engine = engine.or(queue.engine.take());
-        queue.tasks.push_back(Box::new(move |engine| {
-            let (engine, outcome) = task(engine);
-            *lock(&delivery) = Some(outcome);
-            engine
-        }));
+        let deliver = move |outcome| *lock(&delivery) = Some(outcome);
+        queue.tasks.push_back(Box::new(move |engine| task(engine, &deliver)));
         drop(queue);
         if let Err(error) = self.progress_thread.wake(self, Self::run_all) {
             self.group.abort(&error.to_string());

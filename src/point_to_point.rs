@@ -75,10 +75,12 @@ impl Storage for Reach<'_, '_> {
 }
 
 impl PointToPoint {
+    #[allow(unsafe_code)]
     pub fn new(group: Arc<Group>) -> Self {
         let state = Mutex::new(State {
             tag_matcher: TagMatcher::new(group.rank(), group.size()),
-            fifos: SharedFifos::new(Arc::clone(&group)),
+            // SAFETY: a team makes one of these, and only the tag matcher uses its FIFOs.
+            fifos: unsafe { SharedFifos::new(Arc::clone(&group)) },
             owned: BTreeMap::new(),
             orphans: Vec::new(),
         });

@@ -68,13 +68,14 @@ impl Team {
         let (context, engine) =
             (self.context(), self.engine.try_borrow_mut().ok().and_then(|mut own| own.take()));
         let background = self.background.get_or_init(|| Background::new(Arc::clone(&self.group)));
-        background.start(engine, move |engine| {
+        background.start(engine, move |engine, deliver| {
             let team = Self::with(context, engine);
             let outcome = catch_unwind(AssertUnwindSafe(|| calls(&team))).unwrap_or_else(|_| {
                 team.abort("a call that it started panicked");
                 Err(team.group.error(symcoll_core::Halted))
             });
-            (team.engine.take().or_else(|| team.recall_engine().ok()), outcome)
+            deliver(outcome);
+            team.engine.take().or_else(|| team.recall_engine().ok())
         })
     }
 

@@ -4,6 +4,7 @@
 //! posted; for each entry of its call queue, a stage counter, a header and an eager buffer; and its
 //! slots. A header is a call's signature followed by its metadata.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -30,6 +31,8 @@ pub struct Composed<B: OneSided> {
     size: usize,
     /// The number of the latest call.
     call: u64,
+    /// Every rank has posted the calls up to this one, and with the same signatures.
+    agreed: Cell<u64>,
 }
 
 impl<B: OneSided> Composed<B> {
@@ -40,7 +43,14 @@ impl<B: OneSided> Composed<B> {
         size: usize,
         allocate: impl FnOnce(usize) -> Result<B::Memory>,
     ) -> Result<Self> {
-        Ok(Self { memory: allocate(Layout(size).inbox(size))?, backend, rank, size, call: 0 })
+        Ok(Self {
+            memory: allocate(Layout(size).inbox(size))?,
+            backend,
+            rank,
+            size,
+            call: 0,
+            agreed: Cell::new(0),
+        })
     }
 
     /// Makes a collective call, with the arguments of `Team::collective`.
@@ -51,10 +61,7 @@ impl<B: OneSided> Composed<B> {
         buffers: Buffers,
     ) -> Result<()> {
         let checked = Call::new(collective, element, Lengths::from(&buffers), self.rank, self.size);
-        if let Some(oldest) = (self.call + 1).checked_sub(RUN_AHEAD as u64).filter(|&call| call > 0)
-        {
-            self.compare(0..self.size, oldest)?;
-        }
+        self.compare_up_to((self.call + 1).saturating_sub(RUN_AHEAD as u64))?;
         self.call += 1;
         // A refused call is posted too, or peers would pair their call with this rank's next one.
         let signature =
@@ -82,8 +89,12 @@ impl<B: OneSided> Composed<B> {
 
     /// Waits until every rank has posted this rank's calls, and compares their signatures.
     pub fn verify_calls(&self) -> Result<()> {
-        let oldest = self.call.saturating_sub(RUN_AHEAD as u64) + 1;
-        (oldest..=self.call).try_for_each(|call| self.compare(0..self.size, call))
+        self.compare_up_to(self.call)
+    }
+
+    fn compare_up_to(&self, last: u64) -> Result<()> {
+        let mut calls = self.agreed.get() + 1..=last;
+        calls.try_for_each(|call| self.compare(0..self.size, call).map(|()| self.agreed.set(call)))
     }
 
     fn at(&self, offset: usize) -> Remote<'_, B::Memory> {
@@ -266,7 +277,10 @@ impl<B: OneSided> Executor for InCall<'_, B> {
     fn wait_until_all(&mut self, ranks: Range<usize>, stage: Stage) -> Result<(), Halted> {
         let (team, condition) = (self.team, self.stages(&ranks, stage));
         self.attempt(|_| {
-            team.compare(ranks, team.call)?;
+            match ranks.len() == team.size {
+                true => team.verify_calls()?,
+                false => team.compare(ranks, team.call)?,
+            }
             team.backend.wait_until_all(&team.memory, &condition)
         })
     }

@@ -130,6 +130,8 @@ impl<M> Clone for Remote<'_, M> {
 /// The caller has checked ranks and bounds, so a backend may panic on a bad one. On return a
 /// write's source may be reused. The write need not be complete, only ordered as `fence` and
 /// `quiet` promise.
+///
+/// A write to the caller's own rank is complete on return.
 pub trait OneSided {
     /// A symmetric allocation.
     type Memory;
@@ -141,7 +143,7 @@ pub trait OneSided {
     fn get(&self, target: &mut [u8], source: Remote<Self::Memory>, rank: usize) -> Result<()>;
 
     /// Puts `data` to each of `ranks`, and then changes a signal there. A rank that sees the signal
-    /// also sees the data, and this thread's earlier puts to it.
+    /// also sees the data, and this thread's earlier puts and signals to it.
     fn put_signal<T: Bitwise>(
         &self,
         data: (Remote<Self::Memory>, &[u8]),

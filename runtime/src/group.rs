@@ -424,7 +424,7 @@ impl Group {
 
     /// The state of the member that has `local_rank`.
     #[inline(always)]
-    pub fn member(&self, local_rank: usize) -> &Member {
+    pub(crate) fn member(&self, local_rank: usize) -> &Member {
         self.block.region(local_rank).get(0)
     }
 
@@ -453,12 +453,16 @@ impl Group {
     /// Tells the peers that this rank has seen the team's failure, and returns whether each of them
     /// has seen it too or has gone.
     pub fn acknowledge_failure(&self) -> bool {
-        self.raise(Member::HALTED);
-        (0..self.size()).all(|rank| self.exit_cause(rank, Member::HALTED).is_some())
+        self.raise(Member::ACKNOWLEDGED);
+        (0..self.size()).all(|rank| self.exit_cause(rank, Member::ACKNOWLEDGED).is_some())
     }
 
-    /// Sets some of this rank's [`Member`] flags.
-    pub fn raise(&self, flags: u32) {
+    /// Tells the peers that this rank will make no more collective calls.
+    pub fn retire(&self) {
+        self.raise(Member::RETIRED);
+    }
+
+    pub(crate) fn raise(&self, flags: u32) {
         if self.is_inherited() {
             return;
         }
@@ -466,7 +470,7 @@ impl Group {
         let earlier = member.flags.fetch_or(flags, SeqCst);
         member.doorbell.ring();
         // Other hosts need no flags from a member that has left.
-        let must_announce = earlier & Member::LEFT == 0 && flags != Member::HALTED;
+        let must_announce = earlier & Member::LEFT == 0 && flags != Member::ACKNOWLEDGED;
         self.remote()
             .filter(|_| must_announce)
             .into_iter()

@@ -44,6 +44,9 @@ impl Member {
     /// It left by closing the team.
     pub const CLOSED: u32 = 16;
 
+    /// The host thread of its device has seen the team's failure.
+    pub const ACKNOWLEDGED: u32 = 32;
+
     /// In place of an offset: it will not be in the new team.
     pub const EVICTED: u64 = u64::MAX;
 }

@@ -69,5 +69,13 @@ pub fn disagreements_are_errors(world: &Team) -> Result<()> {
         let error = collectives.verify_calls().unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
+    // Two roots wait for nobody, so the barrier after them must find the mismatch.
+    let team = world.split(0, 0)?;
+    let mut collectives = Minimal::collectives(&team)?;
+    let mut call =
+        |collective| collectives.call(collective, DType::U8.into(), Buffers::InPlace(&mut []));
+    let outcome =
+        call(Collective::Broadcast { root: team.rank() }).and_then(|()| call(Collective::Barrier));
+    assert!(outcome.unwrap_err().to_string().contains("but rank"));
     Ok(())
 }

@@ -9,8 +9,8 @@ use symcoll_core::executor::{Buffers, Executor, POSTED};
 use symcoll_core::{
     Algorithm, CallKind, Cause, DType, ElementType, Error, Halted, Result, Signature, log, zeroed,
 };
+use symcoll_runtime::Group;
 use symcoll_runtime::memory::Region;
-use symcoll_runtime::{Group, Member};
 
 use crate::executor::CallQueue;
 use crate::remote;
@@ -97,7 +97,7 @@ impl Engine {
         own: &[T],
         count: usize,
     ) -> Result<Vec<T>> {
-        let (own, mut all) = (own.to_vec(), zeroed(count)?);
+        let (own, mut all) = (own.to_vec(), zeroed(count).map_err(|error| self.refuse(error))?);
         let buffers = Buffers::Apart(cast_slice(&own), cast_slice_mut(&mut all));
         let call = Call::new(
             collective,
@@ -161,6 +161,6 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.group().raise(Member::RETIRED);
+        self.group().retire();
     }
 }

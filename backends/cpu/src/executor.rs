@@ -189,7 +189,7 @@ impl<'a> CpuExecutor<'a> {
 
     #[inline(never)]
     fn finish_direct(&mut self, succeeded: bool) -> Result<(), Halted> {
-        let group = self.memory.group;
+        let Memory { group, team, .. } = self.memory;
         let is_output_published = self.descriptor[3] != 0;
         if succeeded {
             // A peer that failed may have reused its input while this rank was reading it.
@@ -202,14 +202,14 @@ impl<'a> CpuExecutor<'a> {
                 return Ok(());
             }
         }
-        group.raise(Member::HALTED);
+        team.member(self.rank()).flags.fetch_or(Member::HALTED, SeqCst);
         fence(SeqCst);
         // A peer that has not yet read the descriptors will see the failure before it writes
         // anything.
         let may_write = |rank: usize| {
-            group.member(rank).direct_call.load(SeqCst) == self.call
+            team.member(rank).direct_call.load(SeqCst) == self.call
                 && self.memory.entry(rank).stage(self.call) == POSTED
-                && group.member(rank).flags.load(SeqCst) & Member::HALTED == 0
+                && team.member(rank).flags.load(SeqCst) & Member::HALTED == 0
                 && !group.has_ended(rank)
         };
         let started = Instant::now();
@@ -321,7 +321,7 @@ impl Executor for CpuExecutor<'_> {
         }
         // Pairs with the fence in `finish_direct`: either a peer that has failed sees this store
         // and waits for this rank, or this rank sees the failure.
-        self.memory.group.member(self.rank()).direct_call.store(self.call, Relaxed);
+        self.memory.team.member(self.rank()).direct_call.store(self.call, Relaxed);
         fence(SeqCst);
         self.memory.group.check().map(|()| true)
     }
@@ -388,7 +388,7 @@ impl Executor for CpuExecutor<'_> {
             entry.describe(self.signature, self.descriptor);
         }
         entry.advance(self.call, stage);
-        self.memory.group.member(self.rank()).doorbell.ring();
+        self.memory.team.member(self.rank()).doorbell.ring();
     }
 
     #[inline(always)]

@@ -30,8 +30,12 @@ struct End {
 }
 
 impl SharedFifos {
-    /// A rank must make only one for each team.
-    pub fn new(group: Arc<Group>) -> Self {
+    /// # Safety
+    ///
+    /// A rank makes only one for each team, and only its one `TagMatcher` uses it: a forged
+    /// rendezvous handle would read any of a peer's memory.
+    #[allow(unsafe_code)]
+    pub unsafe fn new(group: Arc<Group>) -> Self {
         let ends = vec![End::default(); group.local_size()];
         Self { team: TeamMemory::new(group), outgoing: ends.clone(), incoming: ends }
     }

@@ -83,6 +83,11 @@ impl TeamMemory {
     }
 
     #[inline(always)]
+    pub fn member(&self, rank: usize) -> &Member {
+        self.of(rank).get(0)
+    }
+
+    #[inline(always)]
     pub fn entry(&self, rank: usize, call: u64) -> &Entry {
         self.of(rank).get(self.layout.entry(call))
     }

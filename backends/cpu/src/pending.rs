@@ -93,7 +93,7 @@ impl WaitContext for PendingPeers<'_> {
     }
 
     fn doorbell(&self) -> &Doorbell {
-        &self.team.group.member(self.iter().next().unwrap_or(self.team.group.local_rank())).doorbell
+        &self.team.member(self.iter().next().unwrap_or(self.team.group.local_rank())).doorbell
     }
 
     fn awaited(&self) -> Vec<usize> {

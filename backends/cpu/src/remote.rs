@@ -8,7 +8,7 @@ use symcoll_collectives::hierarchical::{self, Convert, Hierarchy, Sizes, Slice};
 use symcoll_collectives::select::Table;
 use symcoll_collectives::{Call, Collective};
 use symcoll_core::executor::{Area, Buffers, Combine, Executor, Place, Put, SCRATCH, Stage};
-use symcoll_core::{Cause, Halted, Op, lock, zeroed};
+use symcoll_core::{Cause, Halted, OneSided, Op, lock, zeroed};
 use symcoll_kernels::Kernel;
 use symcoll_runtime::memory::{Region, Source};
 use symcoll_runtime::{Group, Message, RemotePeers};
@@ -26,7 +26,7 @@ pub fn run(
     let group = &*Arc::clone(&queue.memory.group);
     let (remote, hosts) = group.remote().zip(group.hosts()).ok_or(Halted)?;
     if matches!(call.collective, Collective::Barrier) {
-        remote.quiet()?;
+        crate::Cpu(group).quiet().map_err(|_| Halted)?;
     }
     // Start-up allocated one, so only a call that overlaps another team's can be short of memory.
     let spare = lock(&group.job().scratch).pop();
@@ -72,6 +72,7 @@ impl<'a> Memory<'a> {
     }
 
     fn target(&self, place: Place, bytes: usize) -> Region<'a> {
+        assert!(matches!(place.area, Area::Output | Area::Scratch));
         if place.area == Area::Output { self.output } else { self.scratch }
             .part(place.offset, bytes)
     }

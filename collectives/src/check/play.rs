@@ -4,13 +4,13 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
+use symcoll_core::CallKind;
 use symcoll_core::executor::{
     Area, Combine, Extents, MESSAGES_AHEAD, POSTED, Place, Put, QUEUE_DEPTH, SCRATCH, SLOTS, Stage,
     chunk_capacity, slot_home,
 };
 use symcoll_core::reference::Order;
 use symcoll_core::topology::Topology;
-use symcoll_core::{CallKind, Op};
 
 use super::record::{Event, Trace};
 use super::shadow_memory::{Epoch, ShadowMemory};
@@ -62,6 +62,8 @@ struct Rank {
     /// The input and output of the call on the host that it is in, if it is in one.
     local: Option<[Slice; 2]>,
     has_swapped: bool,
+    /// The sender and the length of the message in its inbox.
+    message: Option<(usize, usize)>,
     clock: Vec<u32>,
     /// Its own times up to this one precede whatever it does next.
     ordered: u32,
@@ -155,6 +157,7 @@ impl<'a> Model<'a> {
             Event::Begin(ref buffers) => {
                 rank.local = Some(**buffers);
                 rank.signals.push(Vec::new());
+                rank.message = None;
             }
             Event::End => {
                 rank.local = None;
@@ -171,7 +174,7 @@ impl<'a> Model<'a> {
                 let ([source, target], width) = (**slices, self.width(me));
                 let runs = self.load(me, source.at(me), source.bytes)?;
                 let (runs, bytes) = match how {
-                    Convert::Widen => (widen(runs, width), source.bytes * width),
+                    Convert::Widen => (widen(runs, width), source.bytes * width.0),
                     Convert::Finish(inputs) => (finish(&runs, width, inputs), target.bytes),
                 };
                 self.store(me, me, target.at(me), bytes, &runs)?;
@@ -214,8 +217,10 @@ impl<'a> Model<'a> {
         &self.calls[self.ranks[me].calls - 1]
     }
 
-    fn width(&self, me: usize) -> usize {
-        Op::Sum.accumulator(self.scenario(me).dtype).1
+    /// How many bytes of accumulator each byte of input becomes, and whether it is scaled.
+    fn width(&self, me: usize) -> (usize, bool) {
+        let &Scenario { op, dtype, .. } = self.scenario(me);
+        (op.accumulator(dtype).1, op.factor() != 1.0)
     }
 
     fn node_peers(&self, me: usize) -> &'a [usize] {
@@ -303,8 +308,21 @@ impl<'a> Model<'a> {
         // With several hosts, reductions work on accumulators, and conversions are steps of their
         // own.
         let is_whole = self.hosts.count() == 1 && how != Combine::Copy;
-        let (width, mut total) = (if is_whole { self.width(me) } else { 1 }, Runs::new());
-        let first = self.locate(me, me, sources[0], bytes)?;
+        let (width, mut total) = (if is_whole { self.width(me) } else { (1, false) }, Runs::new());
+        let locate = |&place| self.locate(me, me, place, bytes);
+        let first = locate(&sources[0])?;
+        // Only a rank's own places can be the same memory under two names.
+        let own = if self.ranks[me].local.is_some() { self.hosts.local_rank(me) } else { me };
+        for target in targets.iter().filter(|target| target.rank == own) {
+            for source in sources.iter().filter(|source| source.rank == own) {
+                let ((buffer, read), (same, written)) = (locate(source)?, locate(target)?);
+                if buffer == same && (1..bytes).contains(&read.start.abs_diff(written.start)) {
+                    return Err(Violation::Wrong(
+                        self.describe(me, format!("overlaps {source:?} and {target:?}")),
+                    ));
+                }
+            }
+        }
         for (index, &source) in sources.iter().enumerate() {
             let input = widen(self.load(me, source, bytes)?, width);
             total = if index == 0 { input } else { combine(&total, &input) };
@@ -365,7 +383,7 @@ impl<'a> Model<'a> {
         let (runs, bytes, round) = queue.pop_front().unwrap_or_default();
         self.channels.extend((!queue.is_empty()).then_some(((from, me), queue)));
         *self.round(me) = round.max(*self.round(me));
-        self.memory.remove(&(me, Area::Message, 0, 0));
+        self.ranks[me].message = Some((from, bytes));
         self.write(me, ((me, Area::Message, 0, 0), 0..bytes), &runs).map(|()| true)
     }
 
@@ -414,6 +432,9 @@ impl<'a> Model<'a> {
         let (area, extent) = match area {
             Area::Input => (area, input),
             Area::Output => (if self.scenario(me).in_place { Area::Input } else { area }, output),
+            Area::Message => {
+                (area, 0..rank.message.filter(|it| it.0 == place.rank).map_or(0, |it| it.1))
+            }
             _ => (area, 0..SCRATCH),
         };
         Ok(((owner, area, 0, 0), within(extent, offset)?))

@@ -132,10 +132,15 @@ struct LocalCall {
     post: Post,
     /// Every peer has been seen at this stage.
     reached: Stage,
+    signalled: Stage,
     has_read_posts: bool,
 }
 
 impl<'a> Recorder<'a> {
+    fn require(&mut self, holds: bool, rule: &str) {
+        self.problem = self.problem.take().or_else(|| (!holds).then(|| rule.into()));
+    }
+
     fn post_of(&self, rank: usize) -> Result<&'a Post, Halted> {
         self.known.map(|known| &known[rank][self.posts.len()]).ok_or(Halted)
     }
@@ -163,8 +168,13 @@ impl<'a> Recorder<'a> {
 impl Hierarchy for Recorder<'_> {
     fn on_host(&mut self, call: &Call, input: Slice, output: Slice) -> Result<(), Halted> {
         let buffers = [input, output];
-        self.local =
-            Some(LocalCall { buffers, post: Post::default(), reached: 0, has_read_posts: false });
+        self.local = Some(LocalCall {
+            buffers,
+            post: Post::default(),
+            reached: 0,
+            signalled: 0,
+            has_read_posts: false,
+        });
         // Every executor keeps this rule, and the eager buffers rely on it.
         let room = Event::Wait { ranks: 0..self.size(), stage: POSTED, back: RUN_AHEAD - 1 };
         self.trace.extend((self.begun + self.posts.len() >= RUN_AHEAD).then_some(room));
@@ -208,9 +218,9 @@ impl Executor for Recorder<'_> {
         {
             let is_published =
                 |post: &Post| post.published.iter().flatten().any(|&area| area == place.area);
-            if place.rank != self.rank() && !self.post_of(place.rank).is_ok_and(is_published) {
-                self.problem = Some(format!("{place:?} was not published"));
-            }
+            let is_mapped =
+                place.rank == self.rank() || self.post_of(place.rank).is_ok_and(is_published);
+            self.require(is_mapped, "a peer's buffer must have been published");
         }
         self.trace.push(Event::ReduceCopy {
             how,
@@ -222,6 +232,7 @@ impl Executor for Recorder<'_> {
     }
 
     fn put(&mut self, puts: impl IntoIterator<Item = Put>) {
+        self.require(self.after.is_none(), "the body of a wait_until_any may only copy");
         let puts = puts.into_iter().filter(|put| put.bytes > 0 && self.known.is_some());
         self.trace.extend(puts.map(|put| Event::Put(put.into())));
     }
@@ -232,9 +243,13 @@ impl Executor for Recorder<'_> {
         ranks: Range<usize>,
         stage: Stage,
     ) {
-        if self.local.is_none() {
+        let Some(call) = &mut self.local else {
+            self.require(ranks.len() == 1, "a message has one receiver");
             return self.trace.push(Event::Send(ranks.start, puts.into_iter().collect()));
-        }
+        };
+        let is_right =
+            std::mem::replace(&mut call.signalled, stage) <= stage && ranks.len() == self.size();
+        self.require(is_right, "a counter only grows, and is signalled to every rank");
         self.put(puts);
         self.trace.push(Event::Signal(stage));
     }

@@ -42,6 +42,8 @@ pub struct Scenario {
     pub kind: CallKind,
     /// The type of the elements.
     pub dtype: DType,
+    /// The operator, if the collective reduces.
+    pub op: Op,
     /// Elements in the buffer, or in each block of it. Uneven blocks have up to this many.
     pub count: usize,
     /// Whether ranks outnumber cores, which changes some choices.
@@ -73,6 +75,7 @@ impl Scenario {
         Self {
             kind,
             dtype: DType::F32,
+            op: Op::Sum,
             count,
             is_oversubscribed: false,
             is_ragged: true,
@@ -122,7 +125,7 @@ impl Scenario {
     ) -> Result<R, Violation> {
         let send = Vec::from_iter((0..size).map(|to| self.block(rank, to)));
         let receive = Vec::from_iter((0..size).map(|from| self.block(from, rank)));
-        let collective = Collective::of(self.kind, Op::Sum, self.root, &send, &receive);
+        let collective = Collective::of(self.kind, self.op, self.root, &send, &receive);
         let call = collective.needs(self.count, rank, size).and_then(|needs| {
             let [input, output] =
                 [needs.input, needs.output].map(|count| count.unwrap_or(0) * self.dtype.size());

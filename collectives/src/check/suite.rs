@@ -2,7 +2,7 @@
 
 use symcoll_core::executor::{QUEUE_DEPTH, SLOTS};
 use symcoll_core::topology::Topology;
-use symcoll_core::{Algorithm, CallKind, DType};
+use symcoll_core::{Algorithm, CallKind, DType, Op};
 
 use super::{Memory, Scenario};
 use crate::hierarchical::Sizes;
@@ -42,7 +42,8 @@ fn hierarchical(hosts: &Topology, kind: CallKind) -> Case {
     let variants = [(Sizes::REAL, 1), (shrunk, long), (shrunk, 0), (shrunk, 1), (slow, long)];
     let sequence = |(turn, (sizes, count))| {
         let form = |form: usize| Scenario {
-            dtype: [DType::F32, DType::F16][form % 2],
+            dtype: [DType::F32, DType::F16, DType::F32, DType::F8E4M3][form % 4],
+            op: if form % 4 == 2 { Op::ScaledSum(0.5) } else { Op::Sum },
             in_place: !form.is_multiple_of(3),
             root: (size - 1) * (form % 4) / 3,
             memory: if form < 4 { Memory::Private } else { Memory::Symmetric },

@@ -1,6 +1,6 @@
 //! The checker must object when any one step of a right algorithm is broken.
 
-use symcoll_core::executor::{Combine, POSTED, QUEUE_DEPTH};
+use symcoll_core::executor::{Area, Combine, POSTED, QUEUE_DEPTH};
 use symcoll_core::topology::Topology;
 use symcoll_core::{Algorithm, CallKind};
 
@@ -97,6 +97,20 @@ fn inputs_out_of_rank_order_are_wrong() {
         }
     });
     assert!(matches!(outcome, Err(Violation::Wrong(_))));
+}
+
+#[test]
+fn a_target_must_not_overlap_a_source_partly() {
+    let calls = [Scenario { in_place: true, ..Scenario::new(CallKind::Allgather, 4) }];
+    let outcome = mutated(&one_host(), &calls, Inboxes::Sender, |traces| {
+        let (how, places) = (Combine::Copy, [Area::Input.at(0, 0), Area::Output.at(0, 4)].into());
+        let begin = last_begin(&traces[0]);
+        traces[0].insert(
+            begin + 1,
+            Event::ReduceCopy { how, places, sources: 1, after: None, bytes: 8 },
+        );
+    });
+    assert!(outcome.unwrap_err().to_string().contains("overlaps"));
 }
 
 #[test]

@@ -28,9 +28,9 @@ fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// The accumulators for `inputs`, where each byte becomes `width` bytes.
-pub fn widen(mut inputs: Runs, width: usize) -> Runs {
-    for (at, value) in inputs.iter_mut().filter(|_| width > 1) {
+/// The accumulators for `inputs`, where each byte becomes `width` bytes, and may be scaled.
+pub fn widen(mut inputs: Runs, (width, is_scaled): (usize, bool)) -> Runs {
+    for (at, value) in inputs.iter_mut().filter(|_| width > 1 || is_scaled) {
         *at *= width;
         *value = value.map(|value| Value { digest: !value.digest, offset: value.offset * width });
     }
@@ -38,7 +38,7 @@ pub fn widen(mut inputs: Runs, width: usize) -> Runs {
 }
 
 /// The result for the `total` of so many `inputs`.
-pub fn finish(total: &Runs, width: usize, inputs: usize) -> Runs {
+pub fn finish(total: &Runs, (width, _): (usize, bool), inputs: usize) -> Runs {
     let narrow = |value: Value| Value {
         digest: digest((value.digest, inputs)),
         offset: value.offset / width,

@@ -5,14 +5,14 @@ use std::ffi::c_void;
 /// From this many bytes, the string instruction has paid for its start-up.
 pub const LONG_COPY: usize = 512;
 
-/// Copies `bytes` as machine code does, so a race with a peer only mixes bytes.
+/// Copies `bytes` as machine code does, so a race with a peer, or an overlap, only mixes bytes.
 ///
 /// A vector store to a line that another core has read must first fetch that line. `rep movsb`
 /// overwrites whole lines without fetching them, which is five times as fast between two dies.
 ///
 /// # Safety
 ///
-/// `source` must be readable and `target` writable for `bytes`, and they must not overlap.
+/// `source` must be readable and `target` writable for `bytes`.
 #[inline(always)]
 pub unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
@@ -27,11 +27,12 @@ pub unsafe fn copy(target: *mut u8, source: *const u8, bytes: usize) {
         };
     }
     unsafe extern "C" {
-        fn memcpy(target: *mut c_void, source: *const c_void, bytes: usize) -> *mut c_void;
+        fn memmove(target: *mut c_void, source: *const c_void, bytes: usize) -> *mut c_void;
     }
-    static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = memcpy;
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        memmove;
     // SAFETY: the caller guarantees the bytes. The volatile read hides which function this is.
-    unsafe { (&raw const MEMCPY).read_volatile()(target.cast(), source.cast(), bytes) };
+    unsafe { (&raw const MEMMOVE).read_volatile()(target.cast(), source.cast(), bytes) };
 }
 
 /// Starts to fetch the line at `address`, which need not be valid.

@@ -69,23 +69,13 @@ impl Team {
                     );
                 }
             } else if answered.replace(coordinator) != Some(coordinator) {
-                self.with(|_, wire| {
-                    wire.send(
-                        self.world_ranks[coordinator],
-                        self.kind(Control::Shrinking { offset }),
-                        &[],
-                    )
-                });
+                self.tell(coordinator, Control::Shrinking { offset }, &[]);
             }
             self.pause(group, since)?;
         };
         let bytes = postcard::to_allocvec(&decision).unwrap_or_default();
         let others = Vec::from_iter((0..group.size()).filter(|&rank| rank != me && !is_lost(rank)));
-        self.with(|_, wire| {
-            others.iter().for_each(|&rank| {
-                wire.send(self.world_ranks[rank], self.kind(Control::Shrunk), &bytes)
-            })
-        });
+        others.iter().for_each(|&rank| self.tell(rank, Control::Shrunk, &bytes));
         // A rank on this host sees through shared memory that this one has left the old team. It
         // must have the decision before that.
         others
