@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use symcoll_core::Error;
 
 use super::connection::{Connection, wait_readable};
 
@@ -70,8 +71,11 @@ impl Listener {
         Ok(arrived)
     }
 
-    /// Sends `refusal` to the pending peers, and to those that connect within [`REFUSAL_PERIOD`].
-    pub(super) fn refuse_all(mut self, challenge: impl Serialize, refusal: &impl Serialize) {
+    /// Sends `refusal` to the pending peers, and to those that connect within [`REFUSAL_PERIOD`]. Over
+    /// TCP they could be anyone, so they learn only that there is no job.
+    pub(super) fn refuse_all(mut self, challenge: impl Serialize, refusal: &Result<(), Error>) {
+        let plain = Err(Error::Startup("rank 0 died or gave up".into()));
+        let refusal = if self.is_unix { refusal } else { &plain };
         let started = Instant::now();
         while started.elapsed() < REFUSAL_PERIOD {
             wait_readable([&self.socket]);
