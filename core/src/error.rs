@@ -39,10 +39,16 @@ pub enum Error {
 }
 
 impl Error {
-    /// An [`Error::Invalid`], formatted out of the caller's way.
-    #[cold]
+    /// An [`Error::Invalid`] that is formatted out of line. The variant is built inline, so that the
+    /// optimiser can tell the error from `Ok` and keep a hot caller's result in registers.
+    #[inline(always)]
     pub fn invalid(message: fmt::Arguments) -> Self {
-        Self::Invalid(message.to_string())
+        #[cold]
+        #[inline(never)]
+        fn format(message: fmt::Arguments) -> String {
+            fmt::format(message)
+        }
+        Self::Invalid(format(message))
     }
 
     /// Why the team failed, if it did.

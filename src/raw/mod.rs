@@ -21,7 +21,6 @@
 
 mod collective;
 mod devices;
-mod error;
 mod fetch;
 mod one_sided;
 mod query;
@@ -31,7 +30,6 @@ mod target;
 
 pub use collective::OnOverlap;
 pub use devices::{Devices, RawStream};
-pub use error::invalid;
 pub use one_sided::{SignalOp, Transfer};
 pub use query::Query;
 pub use registry::{Allocation, Place, Region};

@@ -5,7 +5,6 @@
 
 use symcoll_core::{copied, with_type, zeroed};
 
-use super::error::invalid;
 use super::registry::Place;
 use super::span::{At, Number, Span};
 use super::target::Target;
@@ -207,5 +206,5 @@ fn store<T: Scalar>(result: Option<Span>, value: T) -> Result<()> {
 
 #[inline(always)]
 pub(super) fn unsupported(call: &str, dtype: DType) -> Error {
-    invalid(format_args!("{call} cannot work on {dtype}"))
+    Error::invalid(format_args!("{call} cannot work on {dtype}"))
 }

@@ -10,10 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::devices::Devices;
-use super::error::invalid;
 use super::span::Span;
 use crate::device::DeviceArray;
-use crate::{Context, Element, ElementType, Result, Slot, Team, Window};
+use crate::{Context, Element, ElementType, Error, Result, Slot, Team, Window};
 
 /// Registered regions, by `start`.
 static REGIONS: RwLock<BTreeMap<usize, Arc<Region>>> = RwLock::new(BTreeMap::new());
@@ -129,17 +128,17 @@ impl<'a> Place<'a> {
             Some(region) if bytes <= region.start + region.bytes - address => {
                 Ok(Self { region, offset: address - region.start })
             }
-            Some(&Region { start, bytes: size, .. }) => Err(invalid(format_args!(
+            Some(&Region { start, bytes: size, .. }) => Err(Error::invalid(format_args!(
                 "the {}'s {} bytes from offset {} do not fit in its allocation of {size}",
                 { name },
                 { bytes },
                 address - start
             ))),
-            None => {
-                Err(invalid(format_args!("the {}, {:#x}, is not symmetric memory", { name }, {
-                    address
-                })))
-            }
+            None => Err(Error::invalid(format_args!(
+                "the {}, {:#x}, is not symmetric memory",
+                { name },
+                { address }
+            ))),
         }
     }
 
@@ -160,7 +159,10 @@ impl<'a> Place<'a> {
     #[inline(always)]
     pub fn element<T: Element>(self, rank: usize) -> Result<(&'a Window<T>, usize)> {
         if !self.offset.is_multiple_of(size_of::<T>()) {
-            return Err(invalid(format_args!("the address is not aligned for {}", T::DTYPE)));
+            return Err(Error::invalid(format_args!(
+                "the address is not aligned for {}",
+                T::DTYPE
+            )));
         }
         Ok((self.region.window.as_type(), self.offset(rank) / size_of::<T>()))
     }

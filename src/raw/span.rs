@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::error::invalid;
 use crate::device::{self, DeviceSlice};
-use crate::{DType, Result, limits};
+use crate::{DType, Error, Result, limits};
 
 /// Contiguous elements in host or device memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,12 +30,14 @@ impl Span {
     #[inline(always)]
     pub unsafe fn new<T>(name: &str, start: *const T, count: usize, dtype: DType) -> Result<Self> {
         if count > (limits::MAX_ALLOCATION << 8) >> dtype.size().trailing_zeros() {
-            return Err(invalid(format_args!("the {} cannot hold {} elements", { name }, {
-                count
-            })));
+            return Err(Error::invalid(format_args!(
+                "the {} cannot hold {} elements",
+                { name },
+                { count }
+            )));
         }
         if start.is_null() && count > 0 {
-            return Err(invalid(format_args!("the {} is NULL", { name })));
+            return Err(Error::invalid(format_args!("the {} is NULL", { name })));
         }
         Ok(Self { address: start.expose_provenance(), count, dtype })
     }
@@ -92,7 +93,9 @@ impl Span {
         let address = if self.count == 0 { align_of::<T>() } else { self.address };
         let start = std::ptr::with_exposed_provenance_mut::<T>(address);
         if !start.is_aligned() {
-            return Err(invalid(format_args!("the address is not aligned for {}", { self.dtype })));
+            return Err(Error::invalid(format_args!("the address is not aligned for {}", {
+                self.dtype
+            })));
         }
         Ok(std::ptr::slice_from_raw_parts_mut(start, self.bytes() / size_of::<T>()))
     }
@@ -129,7 +132,9 @@ impl Number {
     pub(super) fn on_host(self) -> Result<u64> {
         match self {
             Self::Host(bits) => Ok(bits),
-            Self::Device(_) => Err(invalid(format_args!("a host team cannot read a device"))),
+            Self::Device(_) => {
+                Err(Error::invalid(format_args!("a host team cannot read a device")))
+            }
         }
     }
 
@@ -158,7 +163,7 @@ impl At {
     pub(super) fn take(self, name: &str, count: usize) -> Result<Span> {
         let (array, offset) = (self.0, self.1.on_host()? as usize);
         if offset > array.count || count > array.count - offset {
-            return Err(invalid(format_args!(
+            return Err(Error::invalid(format_args!(
                 "{} elements from offset {} do not fit in the {}, which has {}",
                 { count },
                 { offset },

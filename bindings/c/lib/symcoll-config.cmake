@@ -5,8 +5,8 @@ if(NOT TARGET symcoll::symcoll)
   add_library(symcoll::static STATIC IMPORTED)
   set_target_properties(symcoll::symcoll symcoll::static PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${_symcoll}/include")
   set_target_properties(symcoll::symcoll PROPERTIES
-    IMPORTED_LOCATION "${_symcoll}/lib/libsymcoll.so.0"
-    IMPORTED_SONAME libsymcoll.so.0)
+    IMPORTED_LOCATION "${_symcoll}/lib/libsymcoll.so.1"
+    IMPORTED_SONAME libsymcoll.so.1)
   set_target_properties(symcoll::static PROPERTIES
     IMPORTED_LOCATION "${_symcoll}/lib/libsymcoll.a"
     INTERFACE_LINK_LIBRARIES "pthread;dl;m")

@@ -5,8 +5,8 @@
 use std::ffi::{c_int, c_void};
 
 use symcoll::device::Quantifier;
-use symcoll::raw::{Number, SignalOp, Span, invalid};
-use symcoll::{Cmp, DType, Op, Result, Scalar, Update};
+use symcoll::raw::{Number, SignalOp, Span};
+use symcoll::{Cmp, DType, Error, Op, Result, Scalar, Update};
 use symcoll_core::with_type;
 
 /// The type of an element. Floats narrower than 32 bits are reduced as `float`, and rounded once.
@@ -91,7 +91,7 @@ pub type symcoll_quantifier_t = c_int;
 #[inline(always)]
 pub fn choose<T>(what: &str, code: c_int, find: impl FnOnce(usize) -> Option<T>) -> Result<T> {
     let found = usize::try_from(code).ok().and_then(find);
-    found.ok_or_else(|| invalid(format_args!("there is no {what} {code}")))
+    found.ok_or_else(|| Error::invalid(format_args!("there is no {what} {code}")))
 }
 
 #[inline(always)]
@@ -147,7 +147,7 @@ pub unsafe fn bits(name: &str, value: *const c_void, dtype: DType) -> Result<u64
     unsafe {
         let value = Span::new(name, value, 1, dtype)?;
         with_type!(dtype, T in scalars => Ok(value.as_slice::<T>()?[0].to_word()),
-            Err(invalid(format_args!("the {name} cannot be {dtype}"))))
+            Err(Error::invalid(format_args!("the {name} cannot be {dtype}"))))
     }
 }
 

@@ -5,7 +5,6 @@ use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use symcoll::raw::invalid;
 use symcoll::{Error, Result};
 
 /// The result of a call. After any but `SYMCOLL_OK`, `symcoll_last_error` has a message.
@@ -71,7 +70,7 @@ fn record(error: Option<Error>) -> symcoll_status {
 
 #[inline(always)]
 pub fn required<T>(name: &str, argument: Option<T>) -> Result<T> {
-    argument.ok_or_else(|| invalid(format_args!("the {name} is NULL")))
+    argument.ok_or_else(|| Error::invalid(format_args!("the {name} is NULL")))
 }
 
 /// Runs `call` and stores what it returns. If `result` is NULL, `call` does not run.

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use symcoll::raw::{Devices, RawStream, Target, invalid};
+use symcoll::raw::{Devices, RawStream, Target};
 use symcoll::{Error, Identity, JobId, Result, Settings, Team};
 
 use crate::allocations::Allocations;
@@ -54,7 +54,7 @@ impl symcoll_team {
                 Ok(Target::Device(team, unsafe { RawStream::new(stream.addr()) }))
             }
             host if stream.is_null() => Ok(host),
-            _ => Err(invalid(format_args!(
+            _ => Err(Error::invalid(format_args!(
                 "a stream needs a team of devices, from symcoll_with_devices"
             ))),
         }

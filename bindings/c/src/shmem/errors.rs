@@ -3,7 +3,6 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use symcoll::raw::invalid;
 use symcoll::{Error, Result};
 use symcoll_core::log;
 
@@ -35,7 +34,7 @@ pub fn or_exit<R>(routine: impl Into<symcoll_routine>, call: impl FnOnce() -> Re
 /// [`or_exit`] for a routine that needs `shmem_init` to have been called.
 #[inline(always)]
 pub fn run<R>(routine: impl Into<symcoll_routine>, call: impl FnOnce(&Pe) -> Result<R>) -> R {
-    let missing = || invalid(format_args!("shmem_init has not been called"));
+    let missing = || Error::invalid(format_args!("shmem_init has not been called"));
     or_exit(
         routine,
         #[inline(always)]
@@ -59,7 +58,7 @@ pub fn report(routine: symcoll_routine, error: &Error) {
     if let Some(status) = global_status(&world.team) {
         exit(status)
     }
-    log::line(world.team.rank(), format_args!("{message}"));
+    log::fatal(world.team.rank(), format_args!("{message}"));
     world.team.abort(&message);
 }
 

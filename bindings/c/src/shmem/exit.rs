@@ -67,7 +67,7 @@ fn watch(world: &Context, stopped: &Receiver<()>) {
         if status.is_some() || grace.next().is_none() {
             claim_exit();
             if status.is_none() {
-                log::line(world.rank(), format_args!("{error}"));
+                log::fatal(world.rank(), format_args!("{error}"));
             }
             exit_without_handlers(status.unwrap_or(1));
         }

@@ -8,8 +8,8 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use symcoll::raw::{Target, invalid};
-use symcoll::{Result, Team};
+use symcoll::raw::Target;
+use symcoll::{Error, Result, Team};
 
 use super::exit::Watcher;
 use super::globals::Globals;
@@ -72,7 +72,7 @@ impl Pe {
             _ => unsafe { handle.cast::<Option<ShmemTeam>>().as_ref() }.and_then(Option::as_ref),
         };
         team.ok_or_else(|| {
-            invalid(format_args!("the team or context is invalid, or has been destroyed"))
+            Error::invalid(format_args!("the team or context is invalid, or has been destroyed"))
         })
     }
 
@@ -83,7 +83,7 @@ impl Pe {
         let (ranks, pe) =
             (&unsafe { self.team(team_of(ctx)) }?.world_ranks, enums::choose("PE", pe, Some)?);
         ranks.get(pe).copied().ok_or_else(|| {
-            invalid(format_args!("there is no PE {pe} in a team of {}", ranks.len()))
+            Error::invalid(format_args!("there is no PE {pe} in a team of {}", ranks.len()))
         })
     }
 }
