@@ -20,10 +20,10 @@ impl<T: Send + Sync + 'static> ProgressThread<T> {
         let mut thread = lock(&self.0);
         if thread.is_none() {
             let (sender, owners) = mpsc::channel();
-            spawn("helper", move || owners.iter().for_each(|owner| work(&owner)))?;
+            spawn("progress", move || owners.iter().for_each(|owner| work(&owner)))?;
             *thread = Some(sender);
         }
         let sent = thread.as_ref().and_then(|thread| thread.send(Arc::clone(owner)).ok());
-        sent.ok_or_else(|| Error::Invalid("a buffer panicked on the helper thread".into()))
+        sent.ok_or_else(|| Error::Invalid("a buffer panicked on the progress thread".into()))
     }
 }

@@ -53,7 +53,7 @@ impl LivenessFutex {
             });
             let _ = report.send(held);
         };
-        let handle = thread::Builder::new().name("symcoll-keeper".into()).spawn(hold)?;
+        let handle = thread::Builder::new().name("symcoll-alive".into()).spawn(hold)?;
         outcome.recv().map_err(io::Error::other)??;
         Ok(Self { thread: handle.thread().clone(), stopped })
     }

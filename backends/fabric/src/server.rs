@@ -56,7 +56,7 @@ impl Network for Handle {
             node.ring();
             node.wake_server();
         };
-        spawn_quietly("lifelines", move || node.keepalives.watch(|peer| changed(&node, peer)))
+        spawn_quietly("keepalive", move || node.keepalives.watch(|peer| changed(&node, peer)))
             .map(drop)
     }
 
