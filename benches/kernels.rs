@@ -1,4 +1,4 @@
-//! The reduce-copy kernel on one core: every type and operator, at each vector level.
+//! The reduce-copy kernel on one core: every type and operator, at each SIMD level.
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use strum::VariantArray;

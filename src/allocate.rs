@@ -63,7 +63,8 @@ impl Context {
     /// Joins the reservations of `members` into a block. A rank that takes part without being a
     /// member has no reservation. `gather` returns every rank's report, by rank in this team.
     ///
-    /// If the team fails so late that some peers may have their blocks, `unconfirmed` gets this one.
+    /// If the team fails so late that some peers may have their blocks, `unconfirmed` gets this
+    /// one.
     pub(crate) fn assemble(
         &self,
         members: &[usize],
@@ -75,7 +76,8 @@ impl Context {
             .group
             .remote()
             .map_or(Ok(0), |_| JobId::random().map(|id| id.digest(()) as u64))?;
-        // Each rank reports its offset and a random key. Other hosts know the block by the first member's key.
+        // Each rank reports its offset and a random key. Other hosts know the block by the first
+        // member's key.
         let agree = |offset: Result<usize, &Error>| {
             let own = offset.map(|offset| [offset as u64, key]);
             symcoll_runtime::agree(own, &gather, |rank, what, _| self.group.shortage(rank, &what))

@@ -40,7 +40,8 @@ impl Background {
         Arc::new(Self { group, queue, progressed, progress_thread: ProgressThread::new() })
     }
 
-    /// Queues `task`, which gets a function to deliver its result. The team passes its `engine` along, if it has it.
+    /// Queues `task`, which gets a function to deliver its result. The team passes its `engine`
+    /// along, if it has it.
     pub fn start<R: Send + 'static>(
         self: &Arc<Self>,
         engine: Option<Box<Engine>>,

@@ -1,4 +1,4 @@
-//! One-sided transfers and signals.
+//! The part of a team that is not collective: transfers, signals, rank queries, timeouts and abort.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -62,7 +62,8 @@ impl Context {
         self.group.size()
     }
 
-    /// The team's name in messages: "world", or the ranks that it took from its parent.
+    /// The team's name in messages: "world", or its parent's name and its members' ranks there,
+    /// such as "world[0, 2]".
     pub fn name(&self) -> &str {
         self.group.name()
     }
@@ -84,7 +85,7 @@ impl Context {
         self.group.abort(reason);
     }
 
-    /// Sets how long this rank waits on this team, and returns the earlier limit.
+    /// Sets this rank's timeout for the team, and returns the earlier one.
     pub fn set_timeout(&self, timeout: Duration) -> Duration {
         self.replace_timeout(Timeout::new(timeout, "set_timeout")).limit
     }
@@ -102,7 +103,8 @@ impl Context {
         self.try_begin_exclusive_call().ok_or_else(|| self.group.fail_concurrent_calls())
     }
 
-    /// [`Self::begin_exclusive_call`] that leaves the team alone if another thread has it.
+    /// [`Self::begin_exclusive_call`] that returns `None`, instead of failing the team, if another
+    /// thread has it.
     #[inline(always)]
     pub fn try_begin_exclusive_call(&self) -> Option<ExclusiveCall<'_>> {
         self.group.try_begin_call()
@@ -117,8 +119,9 @@ impl Context {
         self.group.lock(call, mutex)
     }
 
-    /// Makes an exit of this process with status 0 a clean shutdown. With any other, its peers
-    /// count it as dead. It is for a runtime that may not close its teams.
+    /// Installs an exit hook, for a language such as Python that might exit without closing its
+    /// teams. An exit with status 0 is then a clean shutdown. With any other status, the peers
+    /// count this rank as dead.
     pub fn expect_exit(&self) {
         self.group.expect_exit();
     }
@@ -225,7 +228,7 @@ impl Context {
 
     /// [`Self::put`] that owns its source, and gives it back when the request is done.
     ///
-    /// The caller's core is the fastest copier, so it is done on return.
+    /// The put runs before this returns, so the request is already complete.
     pub fn start_put<T: Element, B: AsRef<[T]> + Send + 'static>(
         &self,
         window: &Window<T>,

@@ -1,7 +1,7 @@
 //! The one rule for a collective whose input and output overlap.
 //!
-//! Rust's borrows rule overlaps out for a [`Team`](crate::Team). Device slices, C pointers and Python
-//! arrays can overlap, and all go through here.
+//! Rust's borrows rule overlaps out for a [`Team`](crate::Team). Device slices, C pointers and
+//! Python arrays can overlap, and all go through here.
 
 use std::ops::Range;
 

@@ -65,7 +65,7 @@ impl Team {
     /// team; their windows can only be read locally.
     ///
     /// Across hosts, members that are cut off or silent may be shrinking too. The callers then get
-    /// a team only if they outnumber those, or are as many and include the lowest rank.
+    /// a team only if they outnumber those, or equal them in number and include the lowest rank.
     pub fn shrink(&self) -> Result<Team> {
         Ok(Team::new(self.group.shrink()?))
     }

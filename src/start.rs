@@ -59,8 +59,8 @@ pub fn run_threads<R: Send>(
     let identities = (0..size.max(1)).map(|rank| Identity::new(job.clone(), rank, size));
     let identities = identities.collect::<Result<Vec<_>>>()?;
     // A tombstone tells the other ranks to stop waiting for one that could not start.
-    let tombstones = Mutex::new(Vec::new());
-    let mark_exited = |rank| lock(&tombstones).extend(LocalityProbe::tombstone(&job, rank));
+    let exit_markers = Mutex::new(Vec::new());
+    let mark_exited = |rank| lock(&exit_markers).extend(LocalityProbe::exit_marker(&job, rank));
     thread::scope(|scope| {
         let start = |identity: Identity| {
             let (number, settings, rank) = (identity.rank(), settings.clone(), &rank);

@@ -53,8 +53,8 @@ impl<T: Scalar> Window<T> {
         self.wait_until(index, Cmp::Ne, value)
     }
 
-    /// Waits until the element at `index` compares true with `value`, and returns what it was
-    /// then. For a signal, this is `signal_wait_until`.
+    /// Waits until the element at `index` satisfies the comparison with `value`, and returns what
+    /// it was then. For a signal, this is `signal_wait_until`.
     #[inline]
     pub fn wait_until(&self, index: usize, cmp: Cmp, value: T) -> Result<T> {
         self.remote("wait_until", index, 1, self.memory.group.rank())?;
@@ -64,7 +64,7 @@ impl<T: Scalar> Window<T> {
         })
     }
 
-    /// Whether the element at `index` compares true with `value`.
+    /// Whether the element at `index` satisfies the comparison with `value`.
     #[inline]
     pub fn test(&self, index: usize, cmp: Cmp, value: T) -> Result<bool> {
         self.remote("test", index, 1, self.memory.group.rank())?;
@@ -84,13 +84,14 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
         Self { excluded: Some(status), ..self }
     }
 
-    /// Waits until each element has compared true. An empty set returns at once.
+    /// Waits until each element has satisfied the comparison. An empty set returns at once.
     pub fn wait_until_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<()> {
         let condition = self.condition("wait_until_all", cmp, operand.into())?;
         self.window.backend().wait_until_all(&self.window.memory.block, &condition)
     }
 
-    /// Waits until an element compares true, and returns its position. An empty set gives `None`.
+    /// Waits until an element satisfies the comparison, and returns its position. An empty set
+    /// gives `None`.
     ///
     /// It is fair: repeated calls report, in time, every element that stays true.
     pub fn wait_until_any(
@@ -103,8 +104,8 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
         self.window.backend().wait_until_any(&self.window.memory.block, &condition, first)
     }
 
-    /// Waits until an element compares true, and returns the positions of all that do, in order.
-    /// An empty set gives none.
+    /// Waits until an element satisfies the comparison, and returns the positions of all that do,
+    /// in order. An empty set gives none.
     pub fn wait_until_some(
         &self,
         cmp: Cmp,
@@ -114,7 +115,7 @@ impl<'a, T: Scalar> WaitSet<'a, T> {
         self.window.backend().wait_until_some(&self.window.memory.block, &condition)
     }
 
-    /// Whether every element compares true. That holds for an empty set.
+    /// Whether every element satisfies the comparison. That holds for an empty set.
     pub fn test_all(&self, cmp: Cmp, operand: impl Into<Operand<'a, T>>) -> Result<bool> {
         let condition = self.condition("test_all", cmp, operand.into())?;
         let holds = |position| condition.holds(position, |index| self.window.observe(index));

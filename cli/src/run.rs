@@ -90,7 +90,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
     let job = job_id(arguments)?;
     let mut running = start(arguments, &job)?;
 
-    let (mut first_failure, mut tombstones) = (None, Vec::new());
+    let (mut first_failure, mut exit_markers) = (None, Vec::new());
     let mut escalation = [(GRACE, SIGTERM), (2 * GRACE, SIGKILL)].into_iter().peekable();
     while !running.0.is_empty() {
         // If the poll is interrupted, the checks below merely run early.
@@ -104,7 +104,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
             }
         }
         for (rank, pid, status) in running.reap() {
-            tombstones.extend(LocalityProbe::tombstone(&job, rank));
+            exit_markers.extend(LocalityProbe::exit_marker(&job, rank));
             if !status.success() {
                 eprintln!("symcoll: rank {rank} (pid {pid}) failed with {status}");
                 let code = status.code().or(status.signal().map(|signal| 128 + signal));

@@ -147,23 +147,24 @@ impl<T: Scalar> Condition<'_, T> {
         ((u128::from(turn) * self.elements.len() as u128) >> 64) as usize
     }
 
-    /// Whether the element at `position` compares true, given how to `read` one by its index.
+    /// Whether the element at `position` satisfies the comparison, given how to `read` one by its
+    /// index.
     #[inline]
     pub fn holds(&self, position: usize, read: impl Fn(usize) -> T) -> bool {
         self.cmp.holds(read(self.elements.start + position), self.operand_at(position))
     }
 
-    /// The positions that compare true, in the order of [`Self::positions`].
+    /// The positions that satisfy the comparison, in the order of [`Self::positions`].
     pub fn matches(&self, first: usize, read: impl Fn(usize) -> T) -> impl Iterator<Item = usize> {
         self.positions(first).filter(move |&position| self.holds(position, &read))
     }
 
-    /// All the positions that compare true, if there are any.
+    /// All the positions that satisfy the comparison, if there are any.
     pub fn some(&self, read: impl Fn(usize) -> T) -> Option<Vec<usize>> {
         Some(Vec::from_iter(self.matches(0, read))).filter(|positions| !positions.is_empty())
     }
 
-    /// The first element that compares false, given how to `read` one by its index.
+    /// The first element that fails the comparison, given how to `read` one by its index.
     pub fn first_unmet(&self, read: impl Fn(usize) -> T) -> Option<Unmet> {
         self.positions(0).find_map(|position| {
             let index = self.elements.start + position;

@@ -39,8 +39,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// An [`Error::Invalid`] that is formatted out of line. The variant is built inline, so that the
-    /// optimiser can tell the error from `Ok` and keep a hot caller's result in registers.
+    /// An [`Error::Invalid`] that is formatted out of line. The variant is built inline, so that
+    /// the optimiser can tell the error from `Ok` and keep a hot caller's result in registers.
     #[inline(always)]
     pub fn invalid(message: fmt::Arguments) -> Self {
         #[cold]

@@ -50,7 +50,8 @@ pub fn fatal(rank: usize, message: Arguments) {
 fn emit(level: log::Level, rank: usize, message: Arguments) {
     // The `log` crate's maximum level is `Off` until a program installs a logger.
     if log::max_level() == log::LevelFilter::Off || level == log::Level::Error {
-        // One write keeps ranks' lines from interleaving. A closed stderr must not fail a collective.
+        // One write keeps ranks' lines from interleaving. A closed stderr must not fail a
+        // collective.
         let _ = std::io::stderr().write_all(format!("symcoll rank {rank}: {message}\n").as_bytes());
     }
     log::log!(target: "symcoll", level, "rank {rank}: {message}");

@@ -160,7 +160,7 @@ pub trait OneSided {
         rank: usize,
     ) -> Result<T>;
 
-    /// Waits until each element of `condition`, in this rank's copy, has compared true.
+    /// Waits until each element of `condition`, in this rank's copy, has satisfied the comparison.
     fn wait_until_all<T: Scalar>(
         &self,
         memory: &Self::Memory,

@@ -24,7 +24,7 @@ pub trait Network: Send + Sync {
     fn team(&self, id: u64, world_ranks: &[usize], group: Weak<Group>) -> Box<dyn RemotePeers>;
 
     /// Tells the other hosts that this rank has shut down cleanly.
-    fn expect_exit(&self);
+    fn announce_exit(&self);
 }
 
 /// What a rank has in addition when its job spans hosts.
@@ -533,7 +533,7 @@ impl Drop for Group {
 fn announce_exit(world: &World, job: &Job) {
     if !job.heap.is_inherited() {
         job.process(job.local_rank).closed.store(1, Release);
-        world.placement.iter().for_each(|placement| placement.network.expect_exit());
+        world.placement.iter().for_each(|placement| placement.network.announce_exit());
     }
 }
 

@@ -52,7 +52,8 @@ impl DeviceSlice<'_> {
     ///
     /// # Safety
     ///
-    /// The elements must be the device's memory, aligned for `dtype`, until the work on them is done.
+    /// The elements must be the device's memory, aligned for `dtype`, until the work on them is
+    /// done.
     pub unsafe fn from_raw(address: u64, dtype: DType, count: usize) -> Self {
         Self { address, dtype, count, memory: PhantomData }
     }

@@ -59,7 +59,8 @@ impl Backend {
         }))
     }
 
-    /// Opens the device with `ordinal`, and starts its backend. This is a collective call on `team`.
+    /// Opens the device with `ordinal`, and starts its backend. This is a collective call on
+    /// `team`.
     pub(super) fn start(self, team: &Team, ordinal: usize) -> Result<(Heap, Engines)> {
         let host: &dyn Host = team;
         #[cfg(any(feature = "hip", feature = "cuda"))]

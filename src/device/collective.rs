@@ -15,9 +15,10 @@ impl DeviceTeam {
     /// Puts any collective on `stream`. It is in place with no `output`, if the two buffers are the
     /// same, or if the shorter is this rank's block of the longer. Any other overlap is an error.
     ///
-    /// Buffers and results are as for the [`Team`](crate::Team) method of the same name, in symmetric
-    /// or ordinary device memory. On a GPU the call can be captured in a graph, and only alltoallv
-    /// waits for its peers on the host. On an NPU every call does, but none waits for the device.
+    /// Buffers and results are as for the [`Team`](crate::Team) method of the same name, in
+    /// symmetric or ordinary device memory. On a GPU the call can be captured in a graph, and only
+    /// alltoallv waits for its peers on the host. On an NPU every call does, but none waits for the
+    /// device.
     pub fn collective(
         &self,
         collective: Collective,
@@ -87,7 +88,8 @@ impl DeviceTeam {
         self.collective(Collective::Allreduce(op), buffer, None, stream)
     }
 
-    /// Makes `stream` wait until every member's stream has reached this call. Earlier puts are then visible.
+    /// Makes `stream` wait until every member's stream has reached this call. Earlier puts are then
+    /// visible.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.enqueue_barrier(CallKind::Barrier, stream)
     }
@@ -120,12 +122,14 @@ impl DeviceTeam {
     }
 }
 
-/// Makes `stream` wait for the stream of the `last` collective, since collectives share their staging
-/// memory. A call that is being captured does not run now, and so is left out of this order.
+/// Makes `stream` wait for the stream of the `last` collective, since collectives share their
+/// staging memory. A call that is being captured does not run now, and so is left out of this
+/// order.
 fn order_after(last: &mut Option<Stream>, stream: &Stream) -> Result<()> {
     let (device, is_same) = (stream.device(), |last: &Stream| last.raw() == stream.raw());
     if last.as_ref().is_some_and(is_same) || device.is_capturing(stream.inner())? {
         return Ok(());
     }
-    last.replace(stream.clone()).map_or(Ok(()), |last| device.order(last.inner(), stream.inner()))
+    last.replace(stream.clone())
+        .map_or(Ok(()), |last| device.stream_wait_stream(last.inner(), stream.inner()))
 }

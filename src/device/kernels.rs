@@ -22,8 +22,8 @@ impl DeviceTeam {
         gpu.map_or(KernelContext::zeroed(), |gpu| gpu.context(stream.is_borrowed()))
     }
 
-    /// Compiles a program's own kernels, which may include `symcoll.hpp`. This is a collective call,
-    /// since loading code can wait for a kernel that a peer has already started.
+    /// Compiles a program's own kernels, which may include `symcoll.hpp`. This is a collective
+    /// call, since loading code can wait for a kernel that a peer has already started.
     pub fn compile<const N: usize>(&self, source: &str, kernels: [&str; N]) -> Result<[Kernel; N]> {
         let no_gpu = || Error::Device("only a GPU runs a program's own kernels".into());
         let loaded: Vec<_> = self.on_host(|host, _| {

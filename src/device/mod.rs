@@ -1,8 +1,8 @@
 //! Teams of GPUs or NPUs, with the feature `hip`, `cuda` or `acl`.
 //!
 //! Every call puts work on a stream and returns at once, unless the team spans hosts. If that work
-//! fails, for example because a peer has died, its stream is released, and [`DeviceTeam::synchronize`]
-//! or the next call returns the error.
+//! fails, for example because a peer has died, its stream is released, and
+//! [`DeviceTeam::synchronize`] or the next call returns the error.
 //!
 //! ```no_run
 //! use symcoll::device::{Backend, DeviceTeam};

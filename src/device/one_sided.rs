@@ -6,8 +6,8 @@ use symcoll_device::calls::{self, OneSided, Quantifier};
 use super::{DeviceSlice, DeviceTeam, Number, Stream, Update};
 use crate::{Cmp, DType, Error, Result, Signal};
 
-/// An array, and an offset in it in elements. An offset in device memory is checked there, and fails
-/// the team if it is out of bounds.
+/// An array, and an offset in it in elements. An offset in device memory is checked there, and
+/// fails the team if it is out of bounds.
 #[derive(Clone, Copy, Debug)]
 pub struct At<'a>(DeviceSlice<'a>, Number<'a>);
 
@@ -107,7 +107,8 @@ impl DeviceTeam {
         self.submit(OneSided::Atomic(call), rank.into(), stream)
     }
 
-    /// Makes `stream` wait until an element of this rank compares true. `seen` gets the value that did.
+    /// Makes `stream` wait until an element of this rank satisfies the comparison. `seen` gets the
+    /// value that did.
     pub fn wait_until<'a>(
         &self,
         slot: At,
@@ -213,8 +214,8 @@ impl DeviceTeam {
         calls::Atomic::new(element, update, earlier, Number::described)
     }
 
-    /// Checks the bounds of `count` elements, as far as the host knows the numbers, and resolves the
-    /// array's address on `rank`.
+    /// Checks the bounds of `count` elements, as far as the host knows the numbers, and resolves
+    /// the array's address on `rank`.
     fn element(
         &self,
         At(array, offset): At,

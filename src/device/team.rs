@@ -17,14 +17,16 @@ use crate::{Cause, Context, DType, Element, ElementType, Error, Result, Team};
 /// How long a wait for a stream yields before it starts to sleep between polls.
 const YIELDING: Duration = Duration::from_millis(20);
 
-/// Bytes of dropped private arrays that are kept for reuse, even if they are too small for a request.
+/// Bytes of dropped private arrays that are kept for reuse, even if they are too small for a
+/// request.
 const SPARE: usize = 64 << 20;
 
 /// One rank's handle on a team of GPUs or NPUs: up to 16 on one host, or any number across hosts.
 /// Any thread may use it, but collective calls from two threads at once fail the team.
 ///
-/// Like a [`Team`], it dereferences to its [`Context`], which has its rank and size, `abort` and the
-/// timeouts. The context's own transfers and messages are on host memory, and are not stream-ordered.
+/// Like a [`Team`], it dereferences to its [`Context`], which has its rank and size, `abort` and
+/// the timeouts. The context's own transfers and messages are on host memory, and are not
+/// stream-ordered.
 ///
 /// Every member makes the same collective calls in the same order. Like freeing any device memory,
 /// dropping it waits for the device's work, so ranks that are threads should [`Self::close`] it.
@@ -55,7 +57,8 @@ pub(super) struct CallState {
     heap: Heap,
 }
 
-/// Reports a team's failure even after the team is dropped, since the results on its streams stay wrong.
+/// Reports a team's failure even after the team is dropped, since the results on its streams stay
+/// wrong.
 struct TeamHealth {
     engine: Weak<dyn Engine>,
     /// The failure that the team had when it was dropped.
@@ -78,8 +81,8 @@ impl Health for TeamHealth {
 impl DeviceTeam {
     /// Gives each member of `team` the device with its `ordinal`. This is a collective call.
     ///
-    /// If any member lacks the library or the device, all get its error. The first call on a machine
-    /// compiles a GPU's kernels, which takes some seconds.
+    /// If any member lacks the library or the device, all get its error. The first call on a
+    /// machine compiles a GPU's kernels, which takes some seconds.
     pub fn new(team: &Team, backend: Backend, ordinal: usize) -> Result<Self> {
         let (host, size) = (team.split(0, 0)?, team.size());
         host.replace_timeout(team.group.attributed_timeout());
@@ -122,7 +125,8 @@ impl DeviceTeam {
     /// A stream of the program's own, such as a framework's current one.
     ///
     /// Its later work would consume the garbage that a failed call leaves. So such a call fails the
-    /// GPU's context, or on an NPU ends the process, unless [`Settings::device_errors`] says otherwise.
+    /// GPU's context, or on an NPU ends the process, unless [`Settings::device_errors`] says
+    /// otherwise.
     ///
     /// [`Settings::device_errors`]: crate::Settings::device_errors
     ///
@@ -143,8 +147,8 @@ impl DeviceTeam {
 
     /// Allocates `count` zeroed elements on every member. This is a collective call.
     ///
-    /// Large collectives use it with no staging, and one-sided calls can reach it. Once every member
-    /// has dropped an array, a later allocation may wait for the device's work and reuse it.
+    /// Large collectives use it with no staging, and one-sided calls can reach it. Once every
+    /// member has dropped an array, a later allocation may wait for the device's work and reuse it.
     pub fn symmetric(&self, element: impl Into<ElementType>, count: usize) -> Result<DeviceArray> {
         let element @ ElementType { dtype, .. } = element.into();
         let signature = Signature::new(CallKind::Window).dtype(element).count(count);
@@ -212,7 +216,8 @@ impl DeviceTeam {
     /// Waits for the work on `stream`. Only if this succeeds can its results be trusted.
     pub fn synchronize(&self, stream: &Stream) -> Result<()> {
         self.check()?;
-        // This polls, as the vendor's blocking wait would notice neither Ctrl-C nor the team's failure.
+        // This polls, as the vendor's blocking wait would notice neither Ctrl-C nor the team's
+        // failure.
         let (group, started) = (&self.group, Instant::now());
         while !self.or_abort(stream.device().is_idle(stream.inner()))? && self.check().is_ok() {
             if started.elapsed() < YIELDING {
@@ -244,7 +249,8 @@ impl DeviceTeam {
     /// Fails the team if a runtime call has failed, as peers would wait for work that never ran.
     pub(super) fn or_abort<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
-            // If a kernel has reported a failure, that caused the driver's error and takes precedence.
+            // If a kernel has reported a failure, that caused the driver's error and takes
+            // precedence.
             if self.check().is_ok() {
                 self.abort(&error.to_string());
             }
@@ -270,7 +276,8 @@ impl DeviceTeam {
     }
 
     /// Runs a collective call that blocks on the host. The devices never compare its signature with
-    /// those of calls on streams, so this first checks that every rank has made as many of those.
+    /// those of calls on streams, so this first checks that every rank has enqueued the same number
+    /// of those.
     pub(super) fn on_host<R>(
         &self,
         call: impl FnOnce(&dyn Host, &mut Heap) -> Result<R>,
@@ -334,8 +341,8 @@ impl Drop for DeviceTeam {
     }
 }
 
-/// Fails a team if this is dropped during a panic. A later destructor may wait for a stream that waits
-/// for a peer, which in turn waits for this rank.
+/// Fails a team if this is dropped during a panic. A later destructor may wait for a stream that
+/// waits for a peer, which in turn waits for this rank.
 struct AbortOnPanic(Weak<Group>);
 
 impl Drop for AbortOnPanic {

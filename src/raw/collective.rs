@@ -5,7 +5,7 @@ use std::sync::Arc;
 use symcoll_core::copied;
 
 use super::devices::{Devices, RawStream};
-use super::registry::{Allocation, Region};
+use super::registry::{Allocation, HostWindow};
 use super::span::Span;
 use super::target::Target;
 use crate::overlap::Overlap;
@@ -56,8 +56,8 @@ impl<'a> Target<'a, Team> {
         }
     }
 
-    /// Makes any collective call. It is in place with no `output`, or if the two buffers are the same,
-    /// or if the shorter is this rank's block of the longer.
+    /// Makes any collective call. It is in place with no `output`, or if the two buffers are the
+    /// same, or if the shorter is this rank's block of the longer.
     #[inline(always)]
     pub fn collective(
         &self,
@@ -102,7 +102,7 @@ impl<'a> Target<'a, Team> {
     /// Allocates `count` zeroed elements of symmetric memory on every member.
     pub fn allocate(&self, element: ElementType, count: usize) -> Result<Allocation> {
         match *self {
-            Self::Host(team) => Region::new(team, element, count, 1).map(Region::register),
+            Self::Host(team) => HostWindow::new(team, element, count, 1).map(HostWindow::register),
             Self::Device(team, _) => {
                 Ok(Allocation::on_device(team.symmetric(element, count)?, Arc::clone(team)))
             }

@@ -16,14 +16,14 @@ impl Target<'_> {
         self.fetch(slot.0.dtype(), |earlier| self.atomic(slot, update, Some(earlier), rank))
     }
 
-    /// [`Self::wait_until`] that returns the bits of the value that compared true.
+    /// [`Self::wait_until`] that returns the bits of the value that satisfied the comparison.
     #[inline]
     pub fn fetch_wait_until(&self, slot: At, cmp: Cmp, value: Number) -> Result<u64> {
         self.fetch(slot.0.dtype(), |seen| self.wait_until(slot, cmp, value, Some(seen)))
     }
 
-    /// [`Self::query`] that returns the positions found, with `[0]` for "all compare true". It takes
-    /// the query's values, as bytes, and its status from the host.
+    /// [`Self::query`] that returns the positions found, with `[0]` for "all satisfy the
+    /// comparison". It takes the query's values, as bytes, and its status from the host.
     pub fn fetch_query(
         &self,
         query: Query,
@@ -56,8 +56,8 @@ impl Target<'_> {
         self.staged(&mut word, false, |buffer| call(buffer.view(0, 1, dtype))).map(|()| word[0])
     }
 
-    /// Gives `call` a buffer in this target's memory, whose contents end up in `words`. If `uploads`,
-    /// it also starts with their contents.
+    /// Gives `call` a buffer in this target's memory, whose contents end up in `words`. If
+    /// `uploads`, it also starts with their contents.
     #[inline(always)]
     fn staged(
         &self,

@@ -1,10 +1,10 @@
 //! Calls on untyped addresses, for language bindings. Rust programs use [`Team`](crate::Team) and
 //! [`DeviceTeam`](crate::device::DeviceTeam) instead.
 //!
-//! A binding describes each array as a [`Span`], and says where the call runs with a [`Target`]: on a
-//! host team, or on a device team and a stream. This module does the rest, in the same way for every
-//! language. It checks bounds and overlap, finds the window that holds an address, and calls the
-//! right kind of team.
+//! A binding describes each array as a [`Span`], and says where the call runs with a [`Target`]: on
+//! a host team, or on a device team and a stream. This module does the rest, in the same way for
+//! every language. It checks bounds and overlap, finds the window that holds an address, and calls
+//! the right kind of team.
 //!
 //! ```
 //! use symcoll::raw::{OnOverlap, Span, Target};
@@ -32,6 +32,6 @@ pub use collective::OnOverlap;
 pub use devices::{Devices, RawStream};
 pub use one_sided::{SignalOp, Transfer};
 pub use query::Query;
-pub use registry::{Allocation, Place, Region};
+pub use registry::{Allocation, HostWindow, WindowOffset};
 pub use span::{At, Number, Span};
 pub use target::Target;

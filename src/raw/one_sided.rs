@@ -1,11 +1,12 @@
 //! Puts, gets, signals, atomics and waits on one element.
 //!
 //! A remote array is named by this rank's own copy of it. Every unsafe block here relies on the
-//! contract of [`Span::new`]: the memory is valid and not borrowed, and its allocation outlives the call.
+//! contract of [`Span::new`]: the memory is valid and not borrowed, and its allocation outlives the
+//! call.
 
 use symcoll_core::{copied, with_type, zeroed};
 
-use super::registry::Place;
+use super::registry::WindowOffset;
 use super::span::{At, Number, Span};
 use super::target::Target;
 use crate::{Bitwise, Cmp, DType, Error, Result, Scalar, Signal, Slot, Update, device};
@@ -56,7 +57,7 @@ impl SignalOp {
     #[inline(always)]
     fn on_host<'a, T: Bitwise>(self, rank: usize) -> Result<(Slot<'a, T>, Signal<T>)> {
         // SAFETY: see the module's comment.
-        let place = unsafe { Place::of("signal", self.slot.take("signal", 1)?) }?;
+        let place = unsafe { WindowOffset::of("signal", self.slot.take("signal", 1)?) }?;
         Ok((place.slot(rank)?, self.with(T::from_word(self.value.on_host()?))))
     }
 
@@ -66,7 +67,8 @@ impl SignalOp {
 }
 
 impl Target<'_> {
-    /// Copies `data` to `rank`, and then applies `signal` there. Nothing is written unless both are valid.
+    /// Copies `data` to `rank`, and then applies `signal` there. Nothing is written unless both are
+    /// valid.
     #[inline(always)]
     pub fn put(&self, data: Transfer, signal: Option<SignalOp>, rank: usize) -> Result<()> {
         let context = match (self, signal) {
@@ -87,7 +89,8 @@ impl Target<'_> {
             return self.signal(signal, rank);
         }
         // SAFETY: see the module's comment. A source that the put would overwrite is only copied.
-        let (place, bytes) = unsafe { (Place::of("target", target)?, source.as_slice::<u8>()?) };
+        let (place, bytes) =
+            unsafe { (WindowOffset::of("target", target)?, source.as_slice::<u8>()?) };
         let copy;
         let bytes = if place.overlaps(source, rank) {
             copy = copied(bytes)?;
@@ -117,9 +120,10 @@ impl Target<'_> {
         if target.count() == 0 {
             return context.check();
         }
-        // SAFETY: see the module's comment. A target that overlaps the source is borrowed only afterwards.
+        // SAFETY: see the module's comment. A target that overlaps the source is borrowed only
+        // afterwards.
         unsafe {
-            let place = Place::of("source", source)?;
+            let place = WindowOffset::of("source", source)?;
             let (window, offset) = (&place.region.window, place.offset(rank));
             if !place.overlaps(target, rank) {
                 return context.get(target.as_mut_slice()?, window, offset, rank);
@@ -159,7 +163,7 @@ impl Target<'_> {
         match *self {
             Self::Host(context) => {
                 // SAFETY: see the module's comment.
-                let place = unsafe { Place::of("element", slot.take("array", 1)?) }?;
+                let place = unsafe { WindowOffset::of("element", slot.take("array", 1)?) }?;
                 with_type!(dtype, T in atomics => {
                     let element = context.atomic(place.slot(rank)?, rank);
                     store(earlier, element.update(update.map(T::from_word))?)
@@ -173,14 +177,15 @@ impl Target<'_> {
         }
     }
 
-    /// Waits until an element of this rank compares true with `value`. `seen` gets the value that did.
+    /// Waits until an element of this rank satisfies the comparison with `value`. `seen` gets the
+    /// value that did.
     #[inline(always)]
     pub fn wait_until(&self, slot: At, cmp: Cmp, value: Number, seen: Option<Span>) -> Result<()> {
         let dtype = slot.0.dtype();
         match *self {
             Self::Host(_) => {
                 // SAFETY: see the module's comment.
-                let place = unsafe { Place::of("element", slot.take("array", 1)?) }?;
+                let place = unsafe { WindowOffset::of("element", slot.take("array", 1)?) }?;
                 with_type!(dtype, T in scalars => {
                     let (window, index) = place.element(place.region.context.rank())?;
                     store(seen, window.wait_until(index, cmp, T::from_word(value.on_host()?))?)

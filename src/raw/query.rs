@@ -1,9 +1,10 @@
-//! Waits and tests on a set of elements: `wait_until_all`, `_any` and `_some`, and their `test` forms.
+//! Waits and tests on a set of elements: `wait_until_all`, `_any` and `_some`, and their `test`
+//! forms.
 
 use symcoll_core::with_type;
 
 use super::one_sided::unsupported;
-use super::registry::Place;
+use super::registry::WindowOffset;
 use super::span::{At, Span};
 use super::target::Target;
 use crate::device::{self, DeviceOperand, Quantifier};
@@ -22,7 +23,7 @@ pub struct Query {
     pub value: u64,
     /// A value for each element.
     pub values: Option<Span>,
-    /// How many elements must compare true.
+    /// How many elements must satisfy the comparison.
     pub quantifier: Quantifier,
     /// Whether to wait for that, or only to test.
     pub blocks: bool,
@@ -30,7 +31,8 @@ pub struct Query {
 
 impl Query {
     /// Runs it in host memory, and writes the positions that it finds to the `u64`s of `indices`.
-    /// It returns their number, or for [`Quantifier::All`] 1 if all compare true and otherwise 0.
+    /// It returns their number, or for [`Quantifier::All`] 1 if all satisfy the comparison and
+    /// otherwise 0.
     #[inline]
     pub fn search(&self, indices: Span) -> Result<usize> {
         let Self { elements, status, cmp, quantifier, .. } = *self;
@@ -39,7 +41,7 @@ impl Query {
         }
         // SAFETY: `Span::new` requires valid memory. `indices` is borrowed only after the search.
         unsafe {
-            let place = Place::of("set", elements)?;
+            let place = WindowOffset::of("set", elements)?;
             let excluded = status
                 .map(|status| {
                     let entries = status.as_slice::<u8>()?.chunks(status.dtype().size());
@@ -72,7 +74,8 @@ impl Query {
 }
 
 impl Target<'_> {
-    /// Runs `query`. The `u64`s of `result` get what [`Query::search`] returns, and then the positions.
+    /// Runs `query`. The `u64`s of `result` get what [`Query::search`] returns, and then the
+    /// positions.
     pub fn query(&self, query: &Query, result: Span) -> Result<()> {
         let Self::Device(team, stream) = *self else {
             let first = At::from(result).take("result", 1)?;

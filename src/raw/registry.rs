@@ -15,12 +15,12 @@ use crate::device::DeviceArray;
 use crate::{Context, Element, ElementType, Error, Result, Slot, Team, Window};
 
 /// Registered regions, by `start`.
-static REGIONS: RwLock<BTreeMap<usize, Arc<Region>>> = RwLock::new(BTreeMap::new());
+static REGIONS: RwLock<BTreeMap<usize, Arc<HostWindow>>> = RwLock::new(BTreeMap::new());
 /// Counts removals. A thread's cache is valid only for the epoch in which it was filled.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
-/// A host window, and the addresses by which the program names it.
-pub struct Region {
+/// A host window, and its address in this process for each rank.
+pub struct HostWindow {
     /// The team that allocated it.
     pub context: Context,
     /// The memory.
@@ -29,15 +29,16 @@ pub struct Region {
     pub start: usize,
     /// Its size.
     pub bytes: usize,
-    /// For each rank: the bytes that alignment skips at the start of its window, and where that window
-    /// is mapped in this process, which is 0 for a rank on another host.
+    /// For each rank: the bytes that alignment skips at the start of its window, and where that
+    /// window is mapped in this process, which is 0 for a rank on another host.
     pub peers: Box<[(usize, usize)]>,
 }
 
-impl Region {
+impl HostWindow {
     /// Allocates on every member of `team`. `alignment` is a power of two.
     pub fn new(team: &Team, element: ElementType, count: usize, alignment: usize) -> Result<Self> {
-        // Windows are page-aligned, so only a larger alignment needs padding, which differs by rank.
+        // Windows are page-aligned, so only a larger alignment needs padding, which differs by
+        // rank.
         let slack = if alignment > 4096 { alignment } else { 0 };
         let window = team.window_of(element, count.saturating_add(slack))?;
         let base = window.peer_ptr(team.rank())?.expose_provenance();
@@ -51,7 +52,7 @@ impl Region {
         Ok(Self { context: team.context(), window, start, bytes, peers })
     }
 
-    /// Lets [`Place::of`] find it until the result is dropped.
+    /// Registers the region until the returned allocation is dropped.
     pub fn register(self) -> Allocation {
         let region = Arc::new(self);
         if region.bytes > 0 {
@@ -66,7 +67,7 @@ impl Region {
 pub struct Allocation(Memory);
 
 enum Memory {
-    Host(Arc<Region>),
+    Host(Arc<HostWindow>),
     Device(DeviceArray, Arc<Devices>),
 }
 
@@ -86,7 +87,7 @@ impl Allocation {
     /// Where `rank`'s copy is mapped in this process. It fails for a rank on another host.
     pub fn peer_address(&self, rank: usize) -> Result<usize> {
         match &self.0 {
-            Memory::Host(region) => Place { region, offset: 0 }.peer_address(rank),
+            Memory::Host(region) => WindowOffset { region, offset: 0 }.peer_address(rank),
             Memory::Device(array, team) => Ok(team.peer_address(array.all(), rank)? as usize),
         }
     }
@@ -106,14 +107,14 @@ impl Drop for Allocation {
 
 /// A position in a registered region.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct WindowOffset<'a> {
     /// The region.
-    pub region: &'a Region,
+    pub region: &'a HostWindow,
     offset: usize,
 }
 
-impl<'a> Place<'a> {
-    /// Finds the region that holds all of `span`. Errors call the span `name`.
+impl<'a> WindowOffset<'a> {
+    /// Finds the region that holds all of `span`. `name` labels the argument in errors.
     ///
     /// # Safety
     ///
@@ -128,7 +129,7 @@ impl<'a> Place<'a> {
             Some(region) if bytes <= region.start + region.bytes - address => {
                 Ok(Self { region, offset: address - region.start })
             }
-            Some(&Region { start, bytes: size, .. }) => Err(Error::invalid(format_args!(
+            Some(&HostWindow { start, bytes: size, .. }) => Err(Error::invalid(format_args!(
                 "the {}'s {} bytes from offset {} do not fit in its allocation of {size}",
                 { name },
                 { bytes },
@@ -148,7 +149,7 @@ impl<'a> Place<'a> {
         self.offset + self.region.peers.get(rank).map_or(0, |peer| peer.0)
     }
 
-    /// Whether `local` may share bytes with as many from here in the copy of `rank`.
+    /// Whether `local` overlaps the `local.bytes()` bytes at this position in the copy of `rank`.
     #[inline(always)]
     pub(super) fn overlaps(self, local: Span, rank: usize) -> bool {
         let Some((padding, window)) = self.region.peers.get(rank) else { return false };
@@ -179,7 +180,7 @@ impl<'a> Place<'a> {
 }
 
 /// A region's start, its size, and the region.
-type Entry = (usize, usize, *const Region);
+type Entry = (usize, usize, *const HostWindow);
 const VACANT: Entry = (0, 0, std::ptr::null());
 
 struct Cache {
@@ -198,7 +199,7 @@ thread_local! {
 impl Cache {
     /// The region that holds `address`, or null.
     #[inline(always)]
-    fn find(&self, address: usize) -> *const Region {
+    fn find(&self, address: usize) -> *const HostWindow {
         let holds = |&(start, length, _): &Entry| address.wrapping_sub(start) < length;
         match self.entries.iter().map(Cell::get).find(holds) {
             Some((.., region)) if self.epoch.get() == EPOCH.load(Relaxed) => region,
@@ -207,7 +208,7 @@ impl Cache {
     }
     /// Looks `address` up in the registry and caches the result.
     #[cold]
-    fn fill(&self, address: usize) -> *const Region {
+    fn fill(&self, address: usize) -> *const HostWindow {
         let regions = REGIONS.read().unwrap_or_else(PoisonError::into_inner);
         if self.epoch.replace(EPOCH.load(Relaxed)) != self.epoch.get() {
             self.entries.iter().for_each(|entry| entry.set(VACANT));

@@ -19,14 +19,14 @@ impl Span {
     /// No elements.
     pub const EMPTY: Self = Self { address: 0, count: 0, dtype: DType::U8 };
 
-    /// Refuses a null `start` and an impossible `count`. Errors call the array `name`.
+    /// Refuses a null `start` and an impossible `count`. `name` labels the argument in errors.
     ///
     /// # Safety
     ///
-    /// The calls that take spans are safe functions, so this covers each call that is given the span.
-    /// The elements must be in the memory of that call's [`Target`](super::Target), writable if the
-    /// call writes them, and not borrowed. They, and any [`Allocation`](super::Allocation) that holds
-    /// them, must stay valid until the call's work is done.
+    /// The calls that take spans are safe functions, so this covers each call that is given the
+    /// span. The elements must be in the memory of that call's [`Target`](super::Target), writable
+    /// if the call writes them, and not borrowed. They, and any [`Allocation`](super::Allocation)
+    /// that holds them, must stay valid until the call's work is done.
     #[inline(always)]
     pub unsafe fn new<T>(name: &str, start: *const T, count: usize, dtype: DType) -> Result<Self> {
         if count > (limits::MAX_ALLOCATION << 8) >> dtype.size().trailing_zeros() {

@@ -50,7 +50,8 @@ impl Target<'_> {
         }
     }
 
-    /// Calls `order`, which is [`Context::fence`] or [`Context::quiet`]. A stream is already in order.
+    /// Calls `order`, which is [`Context::fence`] or [`Context::quiet`]. A stream is already in
+    /// order.
     #[inline(always)]
     pub fn order(&self, order: impl FnOnce(&Context) -> Result<()>) -> Result<()> {
         match self {

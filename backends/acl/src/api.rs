@@ -59,7 +59,7 @@ table! {
     Tensors;
     create: aclCreateTensor(*const i64, u64, c_int, *const i64, i64, c_int, *const i64, u64, Handle) -> Handle;
     destroy: aclDestroyTensor(Handle);
-    keep_plan: aclSetAclOpExecutorRepeatable(Handle);
+    make_repeatable: aclSetAclOpExecutorRepeatable(Handle);
     destroy_plan: aclDestroyAclOpExecutor(Handle);
 }
 

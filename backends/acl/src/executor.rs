@@ -1,8 +1,8 @@
 //! The NPU's executor. It turns each step of a collective into tasks on the caller's stream.
 //!
-//! Before the first step, the ranks make one allgather on the host. It compares their signatures, and
-//! carries their buffer descriptors and metadata. The rest is in stream order: a signal is a copy to
-//! this rank's flag on each peer, and a wait is a value wait on the peers' flags here.
+//! Before the first step, the ranks make one allgather on the host. It compares their signatures,
+//! and carries their buffer descriptors and metadata. The rest is in stream order: a signal is a
+//! copy to this rank's flag on each peer, and a wait is a value wait on the peers' flags here.
 
 use std::ops::Range;
 
@@ -114,7 +114,8 @@ impl NpuExecutor<'_> {
         peers.try_for_each(|peer| self.queue.wait(flag(peer), Until::Reaches(progress)))
     }
 
-    /// Has the proxy watch until the stream has sent its latest signal, and `ranks` are at `progress`.
+    /// Has the proxy watch until the stream has sent its latest signal, and `ranks` are at
+    /// `progress`.
     fn watch(&self, ranks: Range<usize>, progress: u64) -> Result<()> {
         let (site, after, is_borrowed) =
             (self.site(), self.state.signalled, self.queue.is_borrowed);
@@ -162,7 +163,8 @@ impl Executor for NpuExecutor<'_> {
         self.proxy.group.size()
     }
 
-    /// The allgather shows whether all ranks have published. If not, the streams skip the direct steps.
+    /// The allgather shows whether all ranks have published. If not, the streams skip the direct
+    /// steps.
     fn publish(&mut self, areas: &[Area]) -> bool {
         if let Some(descriptors) = self.launch.descriptors(areas) {
             self.post[..DESCRIPTORS].copy_from_slice(cast_slice(&descriptors));

@@ -28,7 +28,8 @@ pub(crate) struct HostCopier {
     pub searches: AtomicU64,
     /// The stream for its copies. No wait is ever put on it.
     stream: Stream,
-    /// The host cannot copy to or from a peer's memory, so such data passes through this device buffer.
+    /// The host cannot copy to or from a peer's memory, so such data passes through this device
+    /// buffer.
     bounce: Allocation,
 }
 

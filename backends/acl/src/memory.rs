@@ -41,7 +41,11 @@ impl Device for Npu {
         Ok(Allocation::new(memory.address(), (SyncOnDrop(self, None), memory)))
     }
 
-    fn share(&'static self, bytes: usize, importers: &[u64]) -> Result<(Allocation, IpcHandle)> {
+    fn allocate_exported(
+        &'static self,
+        bytes: usize,
+        importers: &[u64],
+    ) -> Result<(Allocation, IpcHandle)> {
         let properties = &PhysicalMemory {
             handle_type: ACL_MEM_HANDLE_TYPE_NONE,
             allocation_type: ACL_MEM_ALLOCATION_TYPE_PINNED,
@@ -116,8 +120,9 @@ impl Device for Npu {
         Ok(status == ACL_STREAM_STATUS_COMPLETE)
     }
 
-    fn order(&'static self, earlier: &RawStream, later: &RawStream) -> Result<()> {
-        // SAFETY: both streams are alive, and an event may be destroyed while a stream waits for it.
+    fn stream_wait_stream(&'static self, earlier: &RawStream, later: &RawStream) -> Result<()> {
+        // SAFETY: both streams are alive, and an event may be destroyed while a stream waits for
+        // it.
         unsafe {
             let create = |out: &mut _| call_on!(self, runtime.create_event(out, ACL_EVENT_SYNC));
             let event = self.create(self.api.runtime.destroy_event, create)?;
@@ -148,13 +153,15 @@ impl Device for Npu {
 
 impl Npu {
     /// Makes every stream of the context stop after a failed task. By default a stream goes on, and
-    /// would signal its peers that their data had arrived. This may be called only once for each stream.
+    /// would signal its peers that their data had arrived. This may be called only once for each
+    /// stream.
     pub(crate) fn stop_on_failure(&self, stream: &RawStream) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call_on!(self, runtime.set_failure_mode(stream.handle(), ACL_STOP_ON_FAILURE)) }
     }
 
-    /// Maps `physical` at a new address range. One range may not span devices, or own and imported memory.
+    /// Maps `physical` at a new address range. One range may not span devices, or own and imported
+    /// memory.
     fn map(&'static self, physical: Owned, bytes: usize) -> Result<Allocation> {
         // SAFETY: the first call writes one address, which the second maps whole.
         unsafe {
@@ -171,8 +178,8 @@ impl Npu {
     }
 }
 
-/// Waits for a stream, or else the whole device, when it is dropped. The runtime does not wait before
-/// it destroys a stream or frees memory.
+/// Waits for a stream, or else the whole device, when it is dropped. The runtime does not wait
+/// before it destroys a stream or frees memory.
 struct SyncOnDrop(&'static Npu, Option<RawStream>);
 
 impl Drop for SyncOnDrop {

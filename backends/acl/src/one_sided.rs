@@ -1,5 +1,5 @@
-//! Puts each one-sided call on a stream: as the runtime's own tasks where it has them, and otherwise
-//! as an operation of the proxy thread.
+//! Puts each one-sided call on a stream: as the runtime's own tasks where it has them, and
+//! otherwise as an operation of the proxy thread.
 
 use symcoll_core::{Cmp, DType, Result};
 use symcoll_device::calls::{OneSided, Query, out_of_bounds};
@@ -54,12 +54,14 @@ pub(crate) fn enqueue(call: &OneSided, proxy: &Proxy, queue: &Queue) -> Result<(
     }
 }
 
-/// Fails to resolve a number in device memory, whose value is not known until the stream gets there.
+/// Fails to resolve a number in device memory, whose value is not known until the stream gets
+/// there.
 fn unreadable(_: &mut [u8], _: u64) -> Result<()> {
     Err(out_of_bounds())
 }
 
-/// If the runtime can wait for `call`, the word to wait on, and the conditions to wait for in order.
+/// If the runtime can wait for `call`, the word to wait on, and the conditions to wait for in
+/// order.
 fn native_wait(call: &Query) -> Option<(u64, Vec<Until>)> {
     let dtype = call.elements.kind.dtype();
     if call.quantifier != Query::ONE

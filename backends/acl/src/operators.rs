@@ -42,7 +42,8 @@ pub(crate) fn data_type(dtype: DType) -> c_int {
     }
 }
 
-/// The operators' temporary memory. It grows by adding a block, as queued work may be using the old ones.
+/// The operators' temporary memory. It grows by adding a block, as queued work may be using the old
+/// ones.
 pub(crate) struct Workspace {
     npu: &'static Npu,
     blocks: Vec<Allocation>,
@@ -91,8 +92,8 @@ impl Workspace {
         // SAFETY: the plan is used once, with the room that it asked for, or else destroyed.
         unsafe {
             let room = self.reserve(bytes).inspect_err(|_| {
-                // Only a launch frees a plan, unless the caller has taken it over.
-                let _ = call!(api, api.tensors.keep_plan, plan)
+                // Only a launch frees a plan, unless it has been marked repeatable.
+                let _ = call!(api, api.tensors.make_repeatable, plan)
                     .and_then(|()| call!(api, api.tensors.destroy_plan, plan));
             })?;
             call!(api, launch, room, bytes, plan, queue.stream)

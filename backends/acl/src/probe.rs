@@ -1,8 +1,8 @@
 //! Finds out which reductions this device gets exactly right.
 //!
-//! The reference does not say how an NPU treats NaN, signed zeros and subnormals, or how it rounds
-//! a quotient. So each type and operator is tried, and one whose bits differ from the CPU's is
-//! left to the host.
+//! CANN's API reference does not say how an NPU treats NaN, signed zeros and subnormals, or how it
+//! rounds a quotient. So each type and operator is tried, and one whose bits differ from the CPU's
+//! is left to the host.
 
 use strum::VariantArray;
 use symcoll_core::executor::Combine;
@@ -53,8 +53,8 @@ pub(crate) fn run(
     Ok(reductions)
 }
 
-/// The input of `rank`. Ranks 0 and 1 together cover every pair of edge values. Ordinary numbers and
-/// random bits follow.
+/// The input of `rank`. Ranks 0 and 1 together cover every pair of edge values. Ordinary numbers
+/// and random bits follow.
 fn input(dtype: DType, rank: usize) -> Vec<u8> {
     let (least, most) = (f32::from_bits(1).into(), f32::MAX.into());
     let edges = [

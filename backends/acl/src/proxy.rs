@@ -91,7 +91,8 @@ impl Proxy {
         self.state_if_healthy().map(|mut state| state.flag_waits.push_back(flag_wait))
     }
 
-    /// Locks the state, unless the team has failed: the thread checks for borrowed streams only once then.
+    /// Locks the state, unless the team has failed: the thread checks for borrowed streams only
+    /// once then.
     fn state_if_healthy(&self) -> Result<MutexGuard<'_, ProxyState>> {
         let state = lock(&self.shared.0);
         self.group.check().map(|()| state).map_err(|halted| self.group.error(halted))
@@ -127,8 +128,8 @@ impl Proxy {
         })
     }
 
-    /// Runs `tasks` with the stream's words, and with a function that makes the stream write its next
-    /// sequence number and records the stop that follows, if any.
+    /// Runs `tasks` with the stream's words, and with a function that makes the stream write its
+    /// next sequence number and records the stop that follows, if any.
     fn with_progress(
         &self,
         queue: &Queue,
@@ -234,8 +235,9 @@ impl Worker {
         }
     }
 
-    /// Ends the process if a call on a borrowed stream is unfinished. Otherwise it waits for the peers
-    /// to have made the same check, since a released stream sends them signals without their data.
+    /// Ends the process if a call on a borrowed stream is unfinished. Otherwise it waits for the
+    /// peers to have made the same check, since a released stream sends them signals without their
+    /// data.
     fn prepare_release(&mut self, error: &Error) {
         // If the device cannot be read, everything counts as unfinished.
         let _ = self.stopped().and(self.awaited_in_flag_waits());
@@ -262,8 +264,8 @@ impl Worker {
         self.is_releasing = true;
     }
 
-    /// Serves every stream that has stopped, and returns whether any was released. In a review, it also
-    /// checks the others' waits for dead peers and timeouts.
+    /// Serves every stream that has stopped, and returns whether any was released. In a review, it
+    /// also checks the others' waits for dead peers and timeouts.
     fn poll(&mut self, is_review: bool) -> Result<bool> {
         let (host, mut has_moved) = (&self.host_copier, false);
         let holds = |word, until: Until| host.read(word, 1).map(|value| until.holds(value[0]));
@@ -323,7 +325,8 @@ impl Worker {
         Ok(())
     }
 
-    /// Removes the finished flag waits. If the stream is in the next, returns that and its missing ranks.
+    /// Removes the finished flag waits. If the stream is in the next, returns that and its missing
+    /// ranks.
     fn awaited_in_flag_waits(&self) -> Result<Option<(FlagWait, Vec<Option<usize>>)>> {
         let (state, group) = (&self.shared.0, &self.host_copier.group);
         let lines = self.host_copier.read::<[u64; LINE / 8]>(self.flags, MAX_RANKS)?;
@@ -341,7 +344,8 @@ impl Worker {
     }
 }
 
-/// Notes that a stream is in the wait `id`. It fails the team if an awaited rank has gone, or on a timeout.
+/// Notes that a stream is in the wait `id`. It fails the team if an awaited rank has gone, or on a
+/// timeout.
 fn review(
     host_copier: &HostCopier,
     watched: &mut (u64, StallDetector),

@@ -1,5 +1,5 @@
-//! The one-sided calls as the proxy thread runs them, while the stream waits. Each returns whether it
-//! is finished; the proxy repeats one that is not.
+//! The one-sided calls as the proxy thread runs them, while the stream waits. Each returns whether
+//! it is finished; the proxy repeats one that is not.
 
 use symcoll_core::{Cmp, Condition, DType, Operand, Result, Scalar, Unmet, with_type};
 use symcoll_device::calls::{Atomic, Quantifier, Query, Transfer, read_modify_write};

@@ -73,7 +73,8 @@ impl Npu {
 }
 
 impl Queue<'_> {
-    /// Refuses a stream that is being captured: a replayed wait would pass at once, on the first run's flags.
+    /// Refuses a stream that is being captured: a replayed wait would pass at once, on the first
+    /// run's flags.
     pub fn refuse_capture(&self) -> Result<()> {
         let (api, mut status, mut model) = (self.api, ACL_MODEL_RI_CAPTURE_STATUS_NONE, null_mut());
         // The default stream can be neither captured nor asked.
@@ -99,7 +100,8 @@ impl Queue<'_> {
         }
     }
 
-    /// Copies to every target. A peer's data is first fetched to this rank's target, and sent on from there.
+    /// Copies to every target. A peer's data is first fetched to this rank's target, and sent on
+    /// from there.
     pub fn broadcast(
         &self,
         source: DevicePointer,

@@ -1,5 +1,6 @@
 //! Reductions that stay on the device. The runtime combines two operands at a time, both in this
-//! rank's memory, so each source is fetched, widened and reduced into a running total in rank order.
+//! rank's memory, so each source is fetched, widened and reduced into a running total in rank
+//! order.
 
 use symcoll_core::executor::{Combine, LINE};
 use symcoll_core::{DType, Op, Result};
@@ -154,7 +155,8 @@ impl Chunk<'_> {
         self.queue.reduce(kind, data_type(total.dtype), total.address, operand.address, bytes)
     }
 
-    /// Divides an average's `total` by `inputs`, narrows it to the element type, and copies it to `targets`.
+    /// Divides an average's `total` by `inputs`, narrows it to the element type, and copies it to
+    /// `targets`.
     fn store(&mut self, total: Vector, inputs: usize, targets: &[DevicePointer]) -> Result<()> {
         let mut result = total;
         if self.pass.op == Op::Avg {

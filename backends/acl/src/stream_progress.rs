@@ -1,7 +1,8 @@
 //! The proxy thread's record of one stream: where it may stop, and how far it has run.
 //!
-//! Before each task that may block, the stream writes an increasing *sequence number* to its *progress*
-//! word. For a proxy operation, it then waits until the proxy writes the same number to its *gate* word.
+//! Before each task that may block, the stream writes an increasing *sequence number* to its
+//! *progress* word. For a proxy operation, it then waits until the proxy writes the same number to
+//! its *gate* word.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -55,7 +56,8 @@ impl StreamProgress {
             && Arc::strong_count(&self.enqueuing) == 1
     }
 
-    /// Records the value of the progress word, and returns the stop at which the stream is waiting, if any.
+    /// Records the value of the progress word, and returns the stop at which the stream is waiting,
+    /// if any.
     pub fn locate(&mut self, reached: u64) -> Option<Stop> {
         self.reached = reached;
         while self.stops.pop_front_if(|stop| stop.sequence < reached).is_some() {}

@@ -134,7 +134,8 @@ fn output_of(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// The statements that declare the operator library's types. The rest of their header needs PyTorch.
+/// The statements that declare the operator library's types. The rest of their header needs
+/// PyTorch.
 fn operator_types() -> String {
     let path =
         wheel("torch_npu/include/third_party/op-plugin/op_plugin/utils/op_api_common_base.h");

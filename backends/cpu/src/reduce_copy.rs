@@ -98,7 +98,7 @@ impl<'a> PassBuilder<'a> {
         }
         let pass =
             Pass { how: self.how, sources, targets, copy_targets, start: 0, end: self.bytes };
-        if !copy_pool.is_worthwhile(self.bytes) {
+        if !copy_pool.should_split(self.bytes) {
             // SAFETY: every region was checked to hold `bytes`, and is still borrowed.
             return unsafe { kernel.run(copy_pool.processor, &pass) };
         }

@@ -64,7 +64,7 @@ impl Network for Handle {
         Box::new(Team::new(Arc::clone(&self.0.node), id, world_ranks, group))
     }
 
-    fn expect_exit(&self) {
+    fn announce_exit(&self) {
         let node = &self.0.node;
         if !self.0.has_closed.swap(true, SeqCst) && !node.is_inherited() {
             node.keepalives.peers().for_each(|peer| node.keepalives.announce(peer, CLOSED));

@@ -1,5 +1,5 @@
 // The few operations that differ between AMD and NVIDIA GPUs. It includes nothing, so that hiprtc
-// and NVRTC take it as it is.
+// and NVRTC need no header paths.
 #pragma once
 
 #define SYMCOLL_INLINE __device__ inline __attribute__((always_inline))
@@ -104,7 +104,7 @@ template <Order O, Scope S> SYMCOLL_INLINE void fence() {
     else SYMCOLL_PTX(S, "fence.acq_rel", ";", ::: "memory");
 }
 
-// A 64-bit register holds a load or store of any width.
+// PTX allows a 64-bit register as the operand of a narrower load or store.
 #define SYMCOLL_SIZED(S, name, operands, ...)                                             \
     do {                                                                                  \
         if constexpr (sizeof(W) == 1) SYMCOLL_PTX(S, name, ".u8" operands, __VA_ARGS__);  \
@@ -145,8 +145,8 @@ template <Scope S, class W> SYMCOLL_INLINE W compare_exchange(W *at, W expected,
 
 SYMCOLL_INLINE void sync_wavefront() { __syncwarp(); }
 
-// If two processes on one GPU trap at about the same time, the driver can miss one, whose kernel then
-// never ends. It does not miss a page fault, so this stores to address zero first.
+// If two processes on one GPU trap at about the same time, the driver can miss one, whose kernel
+// then never ends. It does not miss a page fault, so this stores to address zero first.
 SYMCOLL_INLINE void trap() { asm volatile("st.volatile.global.u32 [%0], 0; fence.sc.sys; trap;" :: "l"(0ull) : "memory"); }
 
 SYMCOLL_INLINE u64 nanoseconds() {

@@ -1,8 +1,8 @@
 //! Runs one rank's calls on a team of GPUs.
 //!
 //! Block `b` of a collective's kernel is a *channel*: it works with block `b` of each peer, through
-//! staging memory of its own. Each rank's block of a buffer is cut into *slices*, which the channels
-//! take in turn. The kernel gets the steps for one slice, and repeats them for the others.
+//! staging memory of its own. Each rank's block of a buffer is cut into *slices*, which the
+//! channels take in turn. The kernel gets the steps for one slice, and repeats them for the others.
 
 use std::sync::Arc;
 

@@ -1,8 +1,9 @@
 //! The GPU's executor. It records an algorithm's steps for one slice, and the kernel repeats them.
 //!
-//! The algorithm runs as if every block of the buffers were one slice long. Each place in a buffer is
-//! then moved to where its block really starts, and each pass is limited to the bytes left in that
-//! block. So the list does not grow with the message, and uneven blocks need no steps of their own.
+//! The algorithm runs as if every block of the buffers were one slice long. Each place in a buffer
+//! is then moved to where its block really starts, and each pass is limited to the bytes left in
+//! that block. So the list does not grow with the message, and uneven blocks need no steps of their
+//! own.
 
 use std::ops::Range;
 
@@ -46,7 +47,8 @@ impl<'a> Recorder<'a> {
         Self { program, buffers, shape, steps: 0, places: 0, branch: Branch::default() }
     }
 
-    /// Appends the steps of `plan` for blocks of `slice` bytes, and returns the areas that it publishes.
+    /// Appends the steps of `plan` for blocks of `slice` bytes, and returns the areas that it
+    /// publishes.
     pub fn record(&mut self, plan: Plan, slice: usize) -> Result<Vec<Area>> {
         let (even, rank, size) = (self.shape.even, self.rank(), self.size());
         let needs = even.needs(slice, rank, size)?;
@@ -57,7 +59,8 @@ impl<'a> Recorder<'a> {
         // Only a wait can fail, and recording does not wait.
         let _ = symcoll_collectives::run(self, &call, plan);
         if !self.branch.published.is_empty() {
-            // A final wait detects a peer that failed, and so may have reused its input, during the reads.
+            // A final wait detects a peer that failed, and so may have reused its input, during the
+            // reads.
             let _ = self.wait_until_all(0..self.size(), DONE);
         }
         self.push(StepKind::End, 0..0, 0);
@@ -137,7 +140,8 @@ impl Executor for Recorder<'_> {
             places.iter().map(|place| place.1).min().unwrap_or(0) as u64;
         let thread = (self.branch.busy_threads % THREADS) as u16;
         let step = self.push(kind, sources..places.len() - sources, bytes);
-        // Published buffers, slices and channels are all aligned, so the offsets decide the alignment.
+        // Published buffers, slices and channels are all aligned, so the offsets decide the
+        // alignment.
         (step.thread, step.alignment) =
             (thread, places.iter().fold(0, |bits, place| bits | (place.0 >> 8) as u16 & 15));
         for (word, _) in places {

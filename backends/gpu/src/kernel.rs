@@ -55,8 +55,8 @@ impl Kernel {
     ///
     /// # Safety
     ///
-    /// `arguments` must hold the bytes of each of the kernel's parameters, and the kernel must access
-    /// only memory that it is entitled to.
+    /// `arguments` must hold the bytes of each of the kernel's parameters, and the kernel must
+    /// access only memory that it is entitled to.
     pub unsafe fn launch(
         &self,
         blocks: u32,
@@ -81,8 +81,8 @@ impl Kernel {
         arguments: &[&[u8]],
         stream: &Stream,
     ) -> Result<()> {
-        // SAFETY: `library_source` checks the parameters' layouts. Their addresses are of device slices,
-        // or of the heap, whose memory is freed or reused only once the device is idle.
+        // SAFETY: `library_source` checks the parameters' layouts. Their addresses are of device
+        // slices, or of the heap, whose memory is freed or reused only once the device is idle.
         unsafe { self.launch(blocks as u32, threads as u32, arguments, stream) }
     }
 
@@ -110,7 +110,8 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    /// Loads all the kernels on first use. Loading one later could wait for a peer's spinning kernel.
+    /// Loads all the kernels on first use. Loading one later could wait for a peer's spinning
+    /// kernel.
     pub fn get(gpu: &'static Gpu) -> Result<&'static Self> {
         static LOADED: Mutex<BTreeMap<usize, &OnceLock<Result<Library>>>> =
             Mutex::new(BTreeMap::new());

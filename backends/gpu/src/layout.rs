@@ -1,4 +1,5 @@
-//! The kernels' parameters and shared memory, laid out as the headers in `kernels/` and `include/` declare it.
+//! The kernels' parameters and shared memory, laid out as the headers in `kernels/` and `include/`
+//! declare it.
 #![expect(missing_docs, reason = "the headers describe these fields")]
 
 use std::sync::atomic::AtomicU64;
@@ -12,7 +13,8 @@ use symcoll_device::{MAX_RANKS, MAX_SEGMENTS};
 pub const THREADS: usize = 512;
 /// Bytes in an eager buffer.
 pub const EAGER: usize = chunk_capacity(MAX_RANKS);
-/// Bytes of a channel's staging memory: its counters, its call queue, and an eager buffer for each entry.
+/// Bytes of a channel's staging memory: its counters, its call queue, and an eager buffer for each
+/// entry.
 pub const CHANNEL: usize = CHANNEL_HEAD + QUEUE_DEPTH * EAGER;
 pub const CHANNEL_HEAD: usize = 256 + QUEUE_DEPTH * MAX_RANKS * 64;
 pub const NONE: u64 = u64::MAX;
@@ -120,7 +122,8 @@ pub(crate) enum StepKind {
     /// A signal that follows writes, and so needs a fence.
     Release,
     Wait,
-    /// Goes on with the direct steps if every rank has published its buffers, or else jumps to the staged ones.
+    /// Goes on with the direct steps if every rank has published its buffers, or else jumps to the
+    /// staged ones.
     Choose,
 }
 

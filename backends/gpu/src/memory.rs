@@ -26,7 +26,11 @@ impl Device for Gpu {
         self.memory(bytes, false).map(allocation)
     }
 
-    fn share(&'static self, bytes: usize, _: &[u64]) -> Result<(Allocation, IpcHandle)> {
+    fn allocate_exported(
+        &'static self,
+        bytes: usize,
+        _: &[u64],
+    ) -> Result<(Allocation, IpcHandle)> {
         let (memory, mut exported) = (self.memory(bytes, true)?, driver::IpcHandle([0; 64]));
         // SAFETY: the call writes one handle.
         unsafe { call_on!(self, common.export(&mut exported, memory.handle())) }?;
@@ -42,7 +46,8 @@ impl Device for Gpu {
         .map(allocation)
     }
 
-    /// If this process has not opened `peer`, the memory was imported, and that enabled access.
+    /// If `peer` is not open in this process there is nothing to do: its memory arrives through
+    /// IPC, and `import` enables peer access.
     fn enable_access(&self, peer: u64) -> Result<()> {
         let mut others = self.siblings().into_iter().filter(|gpu| gpu.ordinal != self.ordinal);
         let Some(peer) = others.find(|gpu| gpu.id() == peer) else { return Ok(()) };
@@ -96,12 +101,14 @@ impl Device for Gpu {
         Ok(status != 0)
     }
 
-    fn order(&'static self, earlier: &RawStream, later: &RawStream) -> Result<()> {
-        // An event recorded now would become part of the graph, whose work has not run.
+    fn stream_wait_stream(&'static self, earlier: &RawStream, later: &RawStream) -> Result<()> {
+        // While `earlier` is being captured, the event would go into the graph and not onto the
+        // running stream.
         if self.is_capturing(earlier)? {
             return Ok(());
         }
-        // SAFETY: both streams are alive, and an event may be destroyed while a stream waits for it.
+        // SAFETY: both streams are alive, and an event may be destroyed while a stream waits for
+        // it.
         unsafe {
             let create = |out: &mut _| call_on!(self, common.create_event(out, UNTIMED_EVENT));
             let event = self.create(self.driver.common.destroy_event, create)?;
@@ -154,7 +161,8 @@ impl Device for Gpu {
 }
 
 impl Gpu {
-    /// Allocates device memory. If `is_shared`, it is coherent with other devices while kernels run.
+    /// Allocates device memory. If `is_shared`, it is coherent with other devices while kernels
+    /// run.
     fn memory(&'static self, bytes: usize, is_shared: bool) -> Result<Owned> {
         // SAFETY: each call writes one address, which `free` takes.
         let memory = unsafe {
@@ -183,7 +191,8 @@ impl HostStatus {
     /// Allocates one that is all zeros.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         let (bytes, flags) = (size_of::<Status>(), HOST_FLAGS[gpu.driver.vendor as usize]);
-        // SAFETY: the call writes the address of `bytes` of writable memory, which `free_host` takes.
+        // SAFETY: the call writes the address of `bytes` of writable memory, which `free_host`
+        // takes.
         unsafe {
             let allocate = |out: &mut _| call_on!(gpu, common.allocate_host(out, bytes, flags));
             let memory = gpu.create(gpu.driver.common.free_host, allocate)?;

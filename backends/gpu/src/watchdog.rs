@@ -1,8 +1,8 @@
 //! Carries failures between a rank's kernels and its team.
 //!
 //! A kernel cannot ask whether a peer is alive. So a kernel that waits for long, or finds an error,
-//! writes that to a [`Status`] in host memory. The watchdog thread reads it and checks on the peers.
-//! Once the team has failed, it sets the flag that ends the kernels' waits.
+//! writes that to a [`Status`] in host memory. The watchdog thread reads it and checks on the
+//! peers. Once the team has failed, it sets the flag that ends the kernels' waits.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};

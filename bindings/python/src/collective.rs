@@ -17,7 +17,8 @@ pub struct Arguments<'a, 'py> {
     pub op: Option<Bound<'py, PyAny>>,
     pub root: Option<Bound<'py, PyAny>>,
     pub counts: [Option<Bound<'py, PyAny>>; 2],
-    /// Names the original type and operator, if the torch backend converted them. Ranks must agree on it.
+    /// Names the original type and operator, if the torch backend converted them. Ranks must agree
+    /// on it.
     pub converted_from: Option<&'a str>,
 }
 
@@ -33,8 +34,8 @@ pub struct Call {
 }
 
 impl Call {
-    /// Converts the arguments, and leaves in `views` the input and the output, which must outlive the
-    /// call. With no output it is in place.
+    /// Converts the arguments, and leaves in `views` the input and the output, which must outlive
+    /// the call. With no output it is in place.
     #[inline(always)]
     pub fn new(
         arguments: &Arguments,

@@ -1,4 +1,5 @@
-//! DLPack 1.x: importing other libraries' tensors, and exporting ours. The structs follow `dlpack.h`.
+//! DLPack 1.x: importing other libraries' tensors, and exporting ours. The structs have the
+//! layouts, but not the names, of those in `dlpack.h`.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -77,9 +78,9 @@ impl<'py> Imported<'py> {
     pub fn by_exchange_api(object: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
         // Remembers the last static type with no such table, such as NumPy's. A static type cannot
         // change, and a failed look-up costs more than a small collective.
-        static HAS_NONE: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(null_mut());
+        static LAST_TYPE_WITHOUT_API: AtomicPtr<ffi::PyTypeObject> = AtomicPtr::new(null_mut());
         let class = object.get_type_ptr();
-        if class == HAS_NONE.load(Relaxed) {
+        if class == LAST_TYPE_WITHOUT_API.load(Relaxed) {
             return Ok(None);
         }
         let table =
@@ -87,10 +88,11 @@ impl<'py> Imported<'py> {
         // SAFETY: the object keeps its type alive.
         if table.is_none() && unsafe { ffi::PyType_GetFlags(class) } & ffi::Py_TPFLAGS_HEAPTYPE == 0
         {
-            HAS_NONE.store(class, Relaxed);
+            LAST_TYPE_WITHOUT_API.store(class, Relaxed);
         }
         let table = table.and_then(|table| pointer::<ExchangeApi>(&table, c"dlpack_exchange_api"));
-        // SAFETY: the capsule's name promises this table, whose version comes first in all versions.
+        // SAFETY: the capsule's name promises this table, whose version comes first in all
+        // versions.
         let table = table.filter(|table| unsafe { table.cast::<u32>().read() } == 1);
         // SAFETY: it is a table of version 1.
         let table = table.map(|table| unsafe { table.read() });
@@ -112,7 +114,8 @@ impl<'py> Imported<'py> {
         Ok(Some(Self { tensor, is_writable: true, stream, owner: object.clone() }))
     }
 
-    /// Imports `object` through `__dlpack__`. The capsule is left unconsumed, so it frees the tensor.
+    /// Imports `object` through `__dlpack__`. The capsule is kept unconsumed, so its destructor
+    /// frees the tensor when this is dropped.
     pub fn by_capsule(object: &Bound<'py, PyAny>) -> PyResult<Self> {
         let keywords = PyDict::new(object.py());
         keywords.set_item("max_version", (1, 1))?;

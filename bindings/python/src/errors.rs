@@ -1,4 +1,5 @@
-//! Converts errors to exceptions, and lets other Python threads and signal handlers run during a wait.
+//! Converts errors to exceptions, and lets other Python threads and signal handlers run during a
+//! wait.
 
 use std::cell::{Cell, RefCell};
 
@@ -24,13 +25,13 @@ pub fn interrupted() -> bool {
 }
 
 /// Whether the caller is a signal handler that has interrupted a wait.
-pub fn in_handler() -> bool {
+pub fn in_signal_handler() -> bool {
     IN_HANDLER.get()
 }
 
 /// Runs a call that may wait, without the GIL.
 #[inline(always)]
-pub fn waiting<T: Send>(
+pub fn without_gil<T: Send>(
     py: Python,
     call: impl FnOnce() -> symcoll::Result<T> + Send,
 ) -> PyResult<T> {

@@ -60,7 +60,8 @@ impl Kind {
     }
 
     /// An element that is known only by its buffer-protocol format. NumPy spells one record type in
-    /// several ways, depending on an array's length and alignment, so those differences are dropped.
+    /// several ways, depending on an array's length and alignment, so those differences are
+    /// dropped.
     pub fn of_format(format: &[u8], bytes: usize) -> Self {
         let codes = format.iter().filter(|code| !b"@=<^x".contains(code)).map(|code| match code {
             b'l' => b'q',

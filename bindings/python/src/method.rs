@@ -1,8 +1,8 @@
 //! The native functions behind the collective methods that `collectives.py` declares.
 //!
 //! A call that does not fit its signature must still take its place in the team's order. Python and
-//! PyO3 would both reject it before our code ran, and a wrapper that catches their error costs 40% of
-//! a small allreduce. So these functions take CPython's raw arguments and match them here.
+//! PyO3 would both reject it before our code ran, and a wrapper that catches their error costs 40%
+//! of a small allreduce. So these functions take CPython's raw arguments and match them here.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -58,8 +58,8 @@ unsafe extern "C" fn call(
     names: *mut PyObject,
 ) -> *mut PyObject {
     Python::attach(|py| {
-        // SAFETY: this is the fastcall convention. `values` has the positional arguments and then one
-        // for each of `names`, which is a tuple or null. `method` is the one given above.
+        // SAFETY: this is the fastcall convention. `values` has the positional arguments and then
+        // one for each of `names`, which is a tuple or null. `method` is the one given above.
         let (method, names, value) = unsafe {
             let names = Borrowed::from_ptr_or_opt(py, names).map(|names| names.cast_unchecked());
             let value = |index| Borrowed::from_ptr(py, *values.add(index)).to_owned();

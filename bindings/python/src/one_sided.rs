@@ -11,7 +11,7 @@ use symcoll::raw::{At, Devices, Number, Query, SignalOp, Target, Transfer};
 use symcoll::{Cmp, Scalar, Update};
 use symcoll_core::with_type;
 
-use crate::errors::{invalid, raise, waiting};
+use crate::errors::{invalid, raise, without_gil};
 use crate::kind::Class;
 use crate::team::Team;
 use crate::view::View;
@@ -20,13 +20,14 @@ use crate::view::View;
 const LONG: usize = 64 << 10;
 
 type Object<'py> = Bound<'py, PyAny>;
-/// A target, its offset, a source, its offset, and a count. With no count, all of the local array moves.
+/// A target, its offset, a source, its offset, and a count. With no count, all of the local array
+/// moves.
 type Data<'py> = (Object<'py>, Object<'py>, Object<'py>, Object<'py>, Option<Object<'py>>);
 /// An array of signals, an index, a value, and whether the value is added.
 type Flag<'py> = (Object<'py>, Object<'py>, Object<'py>, bool);
 
-/// Runs `call` on the team that owns `remote`, without the GIL. It keeps the GIL only if the call is
-/// short and involves only the rank `short_on`, and that rank is on this host.
+/// Runs `call` on the team that owns `remote`, without the GIL. It keeps the GIL only if the call
+/// is short and involves only the rank `short_on`, and that rank is on this host.
 #[inline(always)]
 fn run<R: Send>(
     py: Python,
@@ -46,7 +47,7 @@ fn run<R: Send>(
         let is_short = short_on.is_some_and(|rank| region.window.peer_address(rank).is_some());
         (Target::Host(team.map_or(&region.context, |team| &team.context)), is_short)
     };
-    if is_short { call(target).map_err(raise) } else { waiting(py, || call(target)) }
+    if is_short { call(target).map_err(raise) } else { without_gil(py, || call(target)) }
 }
 
 /// A one-element array on the same device as `array` stays there, to be read in stream order.
@@ -167,7 +168,8 @@ pub fn signal(py: Python, team: Option<&Team>, flag: Flag, rank: usize) -> PyRes
     run(py, team, &signals, Some(rank), |on| on.signal(signal, rank))
 }
 
-/// If `fetches`, it returns the value that compared true, for which a device must synchronize.
+/// If `fetches`, it returns the value that satisfied the comparison, for which a device must
+/// synchronize.
 #[pyfunction]
 pub fn wait_until(
     array: &Object,

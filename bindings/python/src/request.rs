@@ -11,18 +11,18 @@ use pyo3::prelude::*;
 use symcoll::{Context, Error};
 use symcoll_core::lock;
 
-use crate::errors::{in_handler, invalid, raise, waiting};
+use crate::errors::{in_signal_handler, invalid, raise, without_gil};
 use crate::view::View;
 
-/// A receive's peer and count.
+/// A request's result: the peer and the count for a receive, and otherwise `None`.
 type Outcome = symcoll::Result<Option<(usize, usize)>>;
 
 /// One of the library's requests, with its type erased. The argument says whether to wait for it.
 /// It returns the outcome once, as soon as there is one.
 type Poll = Box<dyn FnMut(bool) -> Option<Outcome> + Send>;
 
-/// Requests that Python dropped before they ended. Their arrays wait here, because the native thread
-/// that ends them does not hold the GIL and so cannot release them.
+/// Requests that Python dropped before they ended. Their arrays wait here, because the native
+/// thread that ends them does not hold the GIL and so cannot release them.
 static ABANDONED: Mutex<Vec<(Poll, Vec<View>)>> = Mutex::new(Vec::new());
 static HAS_ABANDONED: AtomicBool = AtomicBool::new(false);
 
@@ -91,7 +91,7 @@ impl Request {
     }
 
     fn outcome(&self) -> Outcome {
-        if in_handler() && !self.has_ended() {
+        if in_signal_handler() && !self.has_ended() {
             return Err(Error::Invalid("a signal handler cannot wait for a request".into()));
         }
         let mut state = self.context.lock_interruptibly("wait", &self.state);
@@ -110,7 +110,8 @@ impl Request {
         is_done
     }
 
-    /// If `is_exclusive`, a thread that waits for its own collective counts as making that call.
+    /// With `is_exclusive`, the thread that started the collective holds the team's concurrent-call
+    /// guard while it waits. A collective from another thread then fails the team.
     #[pyo3(signature = (timeout, is_exclusive=false))]
     fn wait(
         &self,
@@ -136,7 +137,8 @@ impl Request {
                 py.check_signals()?;
             }
         }
-        let outcome = waiting(py, || Ok(self.outcome()))?;
+        let outcome = without_gil(py, || Ok(self.outcome()))?;
+        // This releases the arrays.
         self.done();
         outcome.map_err(raise)
     }

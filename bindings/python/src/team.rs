@@ -14,7 +14,7 @@ use symcoll_core::lock;
 use crate::allocation::Memory;
 use crate::collective::{Arguments, Call};
 use crate::device::Location;
-use crate::errors::{in_handler, interrupted, invalid, raise, waiting};
+use crate::errors::{in_signal_handler, interrupted, invalid, raise, without_gil};
 use crate::kind::Kind;
 use crate::request::{Request, release_abandoned};
 use crate::view::View;
@@ -45,7 +45,7 @@ pub fn join(
     if let Some((seconds, source)) = timeout {
         settings.set_timeout(Timeout::new(duration(seconds)?, source));
     }
-    let world = waiting(py, || {
+    let world = without_gil(py, || {
         let identity = identity.map_or_else(Launcher::identity, |(job, rank, size, venue)| {
             let venue = venue.map(|text| text.parse()).transpose()?;
             Ok(venue
@@ -75,11 +75,11 @@ impl From<symcoll::Team> for Team {
 }
 
 impl Team {
-    /// Claims the team for one collective call. The claim is taken and released under the GIL, so any
-    /// other thread that runs during the call sees it.
+    /// Claims the team for one collective call. The claim is taken and released under the GIL, so
+    /// any other thread that runs during the call sees it.
     #[inline(always)]
     fn begin_call(&self) -> PyResult<ExclusiveCall<'_>> {
-        let claim = || match in_handler() {
+        let claim = || match in_signal_handler() {
             true => Err(Error::Invalid(
                 "a signal handler cannot use a team that is waiting; it can abort it".into(),
             )),
@@ -132,7 +132,8 @@ impl Team {
         })
     }
 
-    /// Makes a collective call. It returns a request only if the call is non-blocking and on the host.
+    /// Makes a collective call. It returns a request only if the call is non-blocking and on the
+    /// host.
     #[inline(always)]
     pub fn issue(
         &self,
@@ -164,7 +165,7 @@ impl Team {
         call: impl FnOnce(&symcoll::Team) -> symcoll::Result<R> + Send,
     ) -> PyResult<R> {
         let _call = self.begin_call()?;
-        waiting(py, || self.while_open(call))
+        without_gil(py, || self.while_open(call))
     }
 }
 
@@ -207,8 +208,8 @@ impl Team {
         )
     }
 
-    /// Takes the place of a collective call whose arguments are invalid, so that peers do not pair their
-    /// call with this rank's next one.
+    /// Takes the place of a collective call whose arguments are invalid, so that peers do not pair
+    /// their call with this rank's next one.
     fn refuse(&self, py: Python) -> PyResult<()> {
         self.with(py, |team| {
             drop(team.start(|team| Err::<(), _>(team.refuse(Error::Invalid(String::new())))));
@@ -256,10 +257,11 @@ impl Team {
         Ok(Memory::new(allocation, device))
     }
 
-    /// Raises the device team's failure, if it has one. With `waits`, it first waits for its streams.
+    /// Raises the device team's failure, if it has one. With `waits`, it first waits for its
+    /// streams.
     fn check_device(&self, py: Python, waits: bool) -> PyResult<()> {
         let Some(team) = self.devices() else { return Ok(()) };
-        waiting(py, || if waits { team.synchronize_tracked() } else { team.check() })
+        without_gil(py, || if waits { team.synchronize_tracked() } else { team.check() })
     }
 
     fn split(&self, py: Python, colour: Bound<PyAny>, key: Bound<PyAny>) -> PyResult<Self> {
@@ -274,7 +276,7 @@ impl Team {
     }
 
     fn subteam_among(&self, py: Python, ranks: Vec<usize>, tag: u64) -> PyResult<Self> {
-        waiting(py, || self.context.subteam_among(&ranks, tag)).map(Self::from)
+        without_gil(py, || self.context.subteam_among(&ranks, tag)).map(Self::from)
     }
 
     fn shrink(&self, py: Python) -> PyResult<Self> {
@@ -286,13 +288,13 @@ impl Team {
         let call = self.begin_call();
         // A call in another thread has now failed the team, and so is about to end.
         if let Err(error) = &call
-            && (verifies || in_handler() || self.context.check() == Err(Error::Forked))
+            && (verifies || in_signal_handler() || self.context.check() == Err(Error::Forked))
         {
             return Err(error.clone_ref(py));
         }
         let on_device = if verifies { self.check_device(py, true) } else { Ok(()) };
         let devices = lock(&self.devices).take();
-        let on_host = waiting(py, || {
+        let on_host = without_gil(py, || {
             drop(devices);
             lock(&self.team).take().filter(|_| verifies).map_or(Ok(()), symcoll::Team::close)
         });
@@ -312,7 +314,8 @@ impl Team {
         self.devices().into_iter().for_each(|team| team.abort(reason));
     }
 
-    /// Makes peers judge this rank by its exit status: 0 is a clean shutdown, and any other a death.
+    /// Makes peers judge this rank by its exit status: 0 is a clean shutdown, and any other a
+    /// death.
     fn expect_exit(this: Bound<Self>) {
         this.get().context.expect_exit();
         // Dropping the team as the interpreter ends would count as leaving it.
@@ -324,6 +327,6 @@ impl Team {
     }
 
     fn quiet(&self, py: Python) -> PyResult<()> {
-        waiting(py, || self.context.quiet())
+        without_gil(py, || self.context.quiet())
     }
 }

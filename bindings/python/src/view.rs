@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::{IntoPyObjectExt, intern};
 
-use symcoll::raw::{Place, Span};
+use symcoll::raw::{Span, WindowOffset};
 
 use crate::device::{DeviceView, Location};
 use crate::dlpack::{self, Imported};
@@ -126,9 +126,9 @@ impl View {
     }
 
     /// Where it is in symmetric host memory, if it is there.
-    pub fn place(&self) -> Option<Place<'_>> {
+    pub fn place(&self) -> Option<WindowOffset<'_>> {
         // SAFETY: a view of symmetric memory keeps its allocation alive, unless it is empty.
-        (self.span.count() > 0).then(|| unsafe { Place::of("array", self.span) }.ok())?
+        (self.span.count() > 0).then(|| unsafe { WindowOffset::of("array", self.span) }.ok())?
     }
 
     fn of_tensor(imported: Imported) -> PyResult<Self> {

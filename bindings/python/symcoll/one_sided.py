@@ -13,7 +13,7 @@ Operand: TypeAlias = float | Iterable[float]
 """One value for all elements, or one for each."""
 
 Status: TypeAlias = Iterable[object] | None
-"""An entry for each element. A true one leaves that element out."""
+"""OpenSHMEM's `status` mask: an entry for each element, where true leaves that element out."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class AtomicRef:
         self.exchange(value)
 
     def exchange(self, value: float) -> Any:
-        """Replaces the element."""
+        """Replaces the element, and returns its earlier value."""
         return self._apply("exchange", value)
 
     def compare_exchange(self, expected: float, new: float) -> Any:
@@ -84,9 +84,10 @@ def _query(call: str, array: Array, cmp: Cmp, value: Operand, status: Status) ->
 class OneSided:
     """Calls in which the other rank takes no part. Any thread may make them.
 
-    A remote array is named by this rank's own copy of it: a symmetric array, or a slice of a view.
-    On a device, ranks are those of the team that allocated it. Puts, gets and signals then go on
-    its stream and return at once, and the calls that return a value wait for that stream.
+    To name a peer's array, pass this rank's own copy: a symmetric array, or a slice of its
+    `.numpy()` or `.torch()`. The call uses the same offset on `rank`. On a device, ranks are those
+    of the team that allocated the array. Puts, gets and signals then go on the array's stream and
+    return at once, and the calls that return a value wait for that stream.
     """
 
     _native: _native.Team

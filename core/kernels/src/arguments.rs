@@ -13,8 +13,8 @@ pub struct Pass<'a> {
     pub sources: &'a [*const u8],
     /// Where to write.
     pub targets: &'a [Target],
-    /// More targets, in memory that other cores hold. They get a [`copy`](crate::copy) of the result from this
-    /// core's cache.
+    /// More targets, in memory that other cores hold. They get a [`copy`](crate::copy) of the
+    /// result from this core's cache.
     pub copy_targets: &'a [*mut u8],
     /// Bytes to skip at every source and target.
     pub start: usize,
@@ -27,11 +27,12 @@ pub struct Pass<'a> {
 pub struct Target {
     /// Its first byte.
     pub address: *mut u8,
-    /// Whether to bypass the cache. If so, call [`finish_streaming`](crate::finish_streaming) before telling anyone.
+    /// Whether to bypass the cache. If so, call [`finish_streaming`](crate::finish_streaming)
+    /// before telling anyone.
     pub streaming: bool,
 }
 
-/// A vector level that this processor has.
+/// A SIMD level that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub struct Processor(pub(crate) Level);
 

@@ -37,7 +37,7 @@ pub trait Lane: Pod {
     }
 }
 
-/// Like `array::map`, which is not always inlined and would then miss the caller's vector level.
+/// Like `array::map`, which is not always inlined and would then miss the caller's SIMD level.
 #[inline(always)]
 pub fn map<A: Copy, B: Pod, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B; N] {
     let mut to = [Zeroable::zeroed(); N];

@@ -1,5 +1,5 @@
-//! The one kernel under every collective: it reads N sources, combines them in order, and writes
-//! M targets, in a single pass. It is built for each vector level, and chosen at run time.
+//! The one kernel under every collective: it reads N sources, combines them in order, and writes M
+//! targets, in a single pass. It is built for each SIMD level, and chosen at run time.
 
 mod arguments;
 mod convert;

@@ -68,8 +68,9 @@ widened! {
 
 /// `dividend / ranks`, truncated toward zero as if it had the sign of `sign`, plus [`INTEGERS`].
 ///
-/// Moved toward zero by the mean remainder, a quotient is nearer to its truncation than to any other
-/// integer. The margin is `1 / (2 * ranks)`, far more than the error of multiplying by a reciprocal.
+/// Moved toward zero by the mean remainder, a quotient is nearer to its truncation than to any
+/// other integer. The margin is `1 / (2 * ranks)`, far more than the error of multiplying by a
+/// reciprocal.
 #[inline(always)]
 fn quotient(dividend: f64, sign: f64, ranks: usize) -> f64 {
     let ranks = ranks as f64;
@@ -107,7 +108,8 @@ impl Accumulator for Halves {
         Self { high: self.high.wrapping_add(other.high), low: self.low.wrapping_add(other.low) }
     }
 
-    /// Long division with digits of 32 bits. The second digit makes up for how the first was rounded.
+    /// Long division with digits of 32 bits. The second digit makes up for how the first was
+    /// rounded.
     #[inline(always)]
     fn divided(self, ranks: usize) -> Self {
         const BASE: f64 = (1u64 << 32) as f64;

@@ -1,4 +1,4 @@
-//! Every kernel, at every vector level, against the serial reference on arbitrary bits.
+//! Every kernel, at every SIMD level, against the serial reference on arbitrary bits.
 
 use strum::VariantArray;
 use symcoll_core::executor::Combine;

@@ -1,4 +1,5 @@
-//! One-sided calls whose arguments have been validated, and whose peer addresses have been resolved.
+//! One-sided calls whose arguments have been validated, and whose peer addresses have been
+//! resolved.
 //!
 //! A GPU kernel takes one as its parameter, so the layouts match `kernels/one_sided.hpp`. A host
 //! thread that runs one uses the `resolve` methods. An address of zero stands for none.
@@ -87,7 +88,8 @@ impl Element {
     }
 }
 
-/// The atomic operations in the order of the kernel's `Update`, with indices into [`Atomic::operands`].
+/// The atomic operations in the order of the kernel's `Update`, with indices into
+/// [`Atomic::operands`].
 const UPDATES: [Update<usize>; 10] = {
     use Update::*;
     let compare = CompareExchange { new: 0, expected: 1 };
@@ -190,11 +192,11 @@ impl Transfer {
 /// How many of a set's elements a query is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub enum Quantifier {
-    /// Every one. The result is 1 if they all compare true, and otherwise 0.
+    /// Every one. The result is 1 if they all satisfy the comparison, and otherwise 0.
     All,
     /// One, chosen fairly. The result is 0 or 1, and then its index.
     Any,
-    /// All that compare true. The result is their number, and then their indices.
+    /// All that satisfy the comparison. The result is their number, and then their indices.
     Some,
 }
 

@@ -20,7 +20,7 @@ pub type IpcHandle = [u8; 64];
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Export {
-    /// From [`Device::share`].
+    /// From [`Device::allocate_exported`].
     pub handle: IpcHandle,
     /// The [`Device::id`] of the device that holds it.
     pub device: u64,
@@ -51,7 +51,11 @@ pub trait Device: Send + Sync {
 
     /// Uninitialised memory that other devices can reach, and `importers` can map. Its size is a
     /// multiple of 2 MiB.
-    fn share(&'static self, bytes: usize, importers: &[u64]) -> Result<(Allocation, IpcHandle)>;
+    fn allocate_exported(
+        &'static self,
+        bytes: usize,
+        importers: &[u64],
+    ) -> Result<(Allocation, IpcHandle)>;
 
     /// Maps what another process shared.
     fn import(&'static self, export: &Export) -> Result<Allocation>;
@@ -72,7 +76,7 @@ pub trait Device: Send + Sync {
     fn is_idle(&self, stream: &RawStream) -> Result<bool>;
 
     /// Makes later work on `later` wait for what `earlier` holds now.
-    fn order(&'static self, earlier: &RawStream, later: &RawStream) -> Result<()>;
+    fn stream_wait_stream(&'static self, earlier: &RawStream, later: &RawStream) -> Result<()>;
 
     /// Copies to the device through `stream`, which is idle, and waits for that.
     fn upload(&self, target: u64, source: &[u8], stream: &RawStream) -> Result<()>;

@@ -1,7 +1,7 @@
 //! Device memory as the network serves it, in a team that spans hosts.
 //!
-//! Whichever thread polls the network copies to or from the device. An atomic operation is a read and
-//! a write under a lock, which the owner's own atomic operations take too.
+//! Whichever thread polls the network copies to or from the device. An atomic operation is a read
+//! and a write under a lock, which the owner's own atomic operations take too.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -14,7 +14,8 @@ use crate::{Allocation, Stream, StreamInner, calls};
 pub(crate) struct Server {
     /// The stream for the copies. Nothing that waits for a peer is ever put on it.
     pub stream: Stream,
-    /// The first copy that failed. The network's lock is held then, so the engine fails the team later.
+    /// The first copy that failed. The network's lock is held then, so the engine fails the team
+    /// later.
     pub error: OnceLock<Error>,
     atomics: Mutex<()>,
 }

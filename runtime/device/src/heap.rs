@@ -1,10 +1,12 @@
 //! The symmetric heap of a team of devices.
 //!
-//! The heap is a list of *segments*, each one device allocation on every rank. An array is a *block*
-//! of a segment. All ranks make the same allocations and agree on what to free, so a block has the
-//! same segment and offset everywhere, and a kernel finds a peer's copy from its own address alone.
+//! The heap is a list of *segments*, each one device allocation on every rank. An array is a
+//! *block* of a segment. All ranks make the same allocations and agree on what to free, so a block
+//! has the same segment and offset everywhere, and a kernel finds a peer's copy from its own
+//! address alone.
 //!
-//! On one host, every rank maps every other's segments. Across hosts, each exposes its own to the network.
+//! On one host, every rank maps every other's segments. Across hosts, each exposes its own to the
+//! network.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -31,11 +33,12 @@ const ALIGNMENT: usize = 256;
 /// A random id of one rank's copy of a segment.
 type SegmentId = [u8; 32];
 
-/// The segments that this process has allocated or imported. Ranks that are threads share these mappings.
+/// The segments that this process has allocated or imported. Ranks that are threads share these
+/// mappings.
 static MAPPED: Mutex<BTreeMap<SegmentId, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
 
-/// Called when a segment is added or freed, with its number, its size (zero once freed), the address
-/// of each rank's copy, and the length of the list of segments.
+/// Called when a segment is added or freed, with its number, its size (zero once freed), the
+/// address of each rank's copy, and the length of the list of segments.
 type Listener = Box<dyn Fn(usize, usize, [u64; MAX_RANKS], usize) -> Result<()> + Send + Sync>;
 
 /// One rank's allocator. Its methods are collective calls on the host team.
@@ -54,7 +57,8 @@ pub struct Heap {
     blocks: Vec<Block>,
 }
 
-/// Translates this rank's addresses to its peers', for any thread. Its lock is never held during a wait.
+/// Translates this rank's addresses to its peers', for any thread. Its lock is never held during a
+/// wait.
 #[derive(Clone)]
 pub struct Segments {
     rank: usize,
@@ -97,7 +101,8 @@ struct SharedSegment {
     export: Export,
 }
 
-/// Each method takes this rank's own addresses, and returns `None` unless they are within one segment.
+/// Each method takes this rank's own addresses, and returns `None` unless they are within one
+/// segment.
 impl Segments {
     /// The address of `peer`'s copy, as mapped in this process.
     pub fn address_on(&self, addresses: Range<u64>, peer: usize) -> Option<u64> {
@@ -161,7 +166,8 @@ impl Heap {
         Ok(((0..host.group().size()).filter_map(copy).collect(), guard))
     }
 
-    /// Allocates `bytes` of zeros on every rank. The team fails unless all pass the same `signature`.
+    /// Allocates `bytes` of zeros on every rank. The team fails unless all pass the same
+    /// `signature`.
     pub fn allocate(
         &mut self,
         host: &dyn Host,
@@ -201,7 +207,8 @@ impl Heap {
             .find_map(|(number, free)| Some((number, free.as_mut()?.allocate_range(bytes).ok()?)))
     }
 
-    /// Frees the blocks that every rank has dropped, after waiting for the work that could use them.
+    /// Frees the blocks that every rank has dropped, after waiting for the work that could use
+    /// them.
     fn reclaim(&mut self, host: &dyn Host) -> Result<()> {
         let own =
             Vec::from_iter(self.blocks.iter().map(|block| block.is_dropped.load(Relaxed) as u8));
@@ -260,7 +267,7 @@ impl Heap {
             vec![memory; group.size()]
         } else {
             let importers = host.exchange(signature, &[host.agree(device.importer())?])?;
-            let (_own, shared) = host.agree(share(device, bytes, &importers))?;
+            let (_own, shared) = host.agree(allocate_exported(device, bytes, &importers))?;
             let all = host.exchange(signature, &[shared])?;
             host.agree(all.iter().map(|theirs| map(device, theirs)).collect())?
         };
@@ -279,14 +286,14 @@ impl Heap {
 }
 
 /// Allocates this rank's copy of a segment, for `importers` to map.
-fn share(
+fn allocate_exported(
     device: &'static dyn Device,
     bytes: usize,
     importers: &[u64],
 ) -> Result<(Arc<Allocation>, SharedSegment)> {
     let mut id = SegmentId::default();
     id.copy_from_slice(JobId::random()?.as_str().as_bytes());
-    let (own, handle) = device.share(bytes, importers)?;
+    let (own, handle) = device.allocate_exported(bytes, importers)?;
     let (own, mut mapped) = (Arc::new(own), lock(&MAPPED));
     mapped.retain(|_, segment| segment.strong_count() > 0);
     mapped.insert(id, Arc::downgrade(&own));

@@ -26,7 +26,8 @@ impl dyn Host + '_ {
         self.allgather(signature, cast_slice(own)).map(|all| pod_collect_to_vec(&all))
     }
 
-    /// Returns `outcome` if it succeeded on every rank, and otherwise the lowest failing rank's error.
+    /// Returns `outcome` if it succeeded on every rank, and otherwise the lowest failing rank's
+    /// error.
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         let describe = |rank, message: &str, is_exhausted| {
             let error = if is_exhausted { Error::Exhausted } else { Error::Device };

@@ -1,8 +1,8 @@
 //! What the GPU and NPU backends share. Programs use the `symcoll` crate instead.
 //!
-//! A backend implements [`Device`], for memory and streams, and [`Engine`], for a team's calls. This
-//! crate builds the symmetric [`Heap`] on the first, and teams that span hosts ([`RemoteEngine`]) on
-//! the second. Ranks coordinate through a [`Host`] team.
+//! A backend implements [`Device`], for memory and streams, and [`Engine`], for a team's calls.
+//! This crate builds the symmetric [`Heap`] on the first, and teams that span hosts
+//! ([`RemoteEngine`]) on the second. Ranks coordinate through a [`Host`] team.
 
 #![deny(unsafe_code)]
 

@@ -8,7 +8,8 @@ pub use symcoll_core::{Error, Result};
 /// A vendor's opaque object, or an address on a device.
 pub type Handle = *mut c_void;
 
-/// A handle from its number. Handles are stored as numbers, which makes their owners `Send` and `Sync`.
+/// A handle from its number. Handles are stored as numbers, which makes their owners `Send` and
+/// `Sync`.
 pub fn handle(number: usize) -> Handle {
     std::ptr::with_exposed_provenance_mut(number)
 }

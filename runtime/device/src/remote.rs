@@ -1,8 +1,8 @@
 //! The engine of a device team that spans hosts. No rank maps another's device memory.
 //!
 //! A call waits for its stream, and stages its data through host memory. A collective is then the
-//! host team's, and a put, get or atomic operation is the network's, even between ranks of one host.
-//! Waits, and copies within a rank, stay on the stream: the device's own engine runs them.
+//! host team's, and a put, get or atomic operation is the network's, even between ranks of one
+//! host. Waits, and copies within a rank, stay on the stream: the device's own engine runs them.
 
 use std::sync::Arc;
 

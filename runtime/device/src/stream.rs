@@ -37,7 +37,8 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// `raw` must be a stream of `device`, or zero for the default one, for as long as this is used.
+    /// `raw` must be a stream of `device`, or zero for the default one, for as long as this is
+    /// used.
     pub unsafe fn borrowed(device: &'static dyn Device, raw: usize) -> Self {
         // SAFETY: the caller guarantees that the stream is alive.
         Self::wrap(device, unsafe { RawStream::new(raw, ()) }, true)
@@ -86,7 +87,8 @@ impl Stream {
     }
 }
 
-/// The library's own methods on a stream. They take any device address, so `symcoll` does not export this.
+/// The library's own methods on a stream. They take any device address, so `symcoll` does not
+/// export this.
 pub trait StreamInner {
     /// The device that it belongs to.
     fn device(&self) -> &'static dyn Device;
@@ -156,8 +158,8 @@ impl Graph {
     ///
     /// # Safety
     ///
-    /// The teams and arrays that it uses must live until it is done, and it must not run at the same
-    /// time as those teams' other collectives.
+    /// The teams and arrays that it uses must live until it is done, and it must not run at the
+    /// same time as those teams' other collectives.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         self.users.iter().for_each(|team| stream.add_user(team));
         stream.check_users().and_then(|()| (self.replay)(&stream.raw))

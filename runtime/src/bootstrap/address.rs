@@ -37,11 +37,11 @@ pub(super) fn outward(settings: &Settings) -> Result<IpAddr> {
 /// The interfaces that are up, IPv4 first. Link-local addresses are left out, as they need a scope.
 fn interfaces() -> Vec<(String, IpAddr)> {
     let usable = |InterfaceAddress { interface_name, flags, address, .. }| {
-        let is_up = flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
+        let is_bound = flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
         let v4 = address?.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
         let v6 =
             address?.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
-        is_up.then_some((interface_name, v4.or(v6.map(IpAddr::V6))?))
+        is_bound.then_some((interface_name, v4.or(v6.map(IpAddr::V6))?))
     };
     let mut found = Vec::from_iter(getifaddrs().into_iter().flatten().filter_map(usable));
     found.sort_by_key(|(_, address)| address.is_ipv6());

@@ -63,8 +63,8 @@ impl Identity {
         label.map_or_else(|| self.job.clone(), JobId::from).digest(("name", self.instance))
     }
 
-    /// Whether the launcher has bound a [`LocalityProbe::tombstone`] for `rank`.
+    /// Whether the launcher has bound a [`LocalityProbe::exit_marker`] for `rank`.
     pub(super) fn has_exited(&self, rank: usize) -> bool {
-        LocalityProbe::is_up(&self.job, ("exited", rank))
+        LocalityProbe::is_bound(&self.job, ("exited", rank))
     }
 }

@@ -1,7 +1,8 @@
 //! A job's secret id, and the proofs and names that are derived from it with HMAC-SHA-256.
 //!
 //! The message of each HMAC is a *purpose*: a tuple of a label and its fields, encoded by postcard.
-//! Strings carry their length and each label has fixed field types, so no two purposes encode alike.
+//! Strings carry their length and each label has fixed field types, so no two purposes encode
+//! alike.
 
 use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
@@ -102,12 +103,12 @@ impl LocalityProbe {
     }
 
     /// The probe that a launcher binds when `rank` exits, so that its peers stop waiting for it.
-    pub fn tombstone(job: &JobId, rank: usize) -> io::Result<Self> {
+    pub fn exit_marker(job: &JobId, rank: usize) -> io::Result<Self> {
         Self::new(job, ("exited", rank))
     }
 
     /// Whether this process can reach the probe for `purpose`.
-    pub fn is_up(job: &JobId, purpose: impl Serialize) -> bool {
+    pub fn is_bound(job: &JobId, purpose: impl Serialize) -> bool {
         let address = SocketAddr::from_abstract_name(job.socket_name(purpose));
         address.and_then(|address| UnixDatagram::unbound()?.connect_addr(&address)).is_ok()
     }
@@ -131,7 +132,8 @@ pub(super) fn random() -> Result<u128> {
 fn stored_secret() -> Result<String, Box<dyn std::error::Error>> {
     let path = user_folder()?.join("secret");
     if !path.exists() {
-        // Ranks on several hosts may race here. Linking is atomic, so the first draft wins.
+        // Ranks on several hosts may race here. Each writes a temporary file and hard-links it, and
+        // the first link wins.
         let draft = path.with_extension(JobId::random()?.0);
         let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         file.write_all(JobId::random()?.0.as_bytes())?;

@@ -46,7 +46,8 @@ pub fn insert(start: usize, allocation: Arc<Allocation>, backing: Backing) {
     LIVE.add(1);
 }
 
-/// Removes the region at `start`, which must come from `aclrtMapMem` if `is_mapped`, or else `aclrtMalloc`.
+/// Removes the region at `start`, which must come from `aclrtMapMem` if `is_mapped`, or else
+/// `aclrtMalloc`.
 pub fn remove(start: usize, is_mapped: bool) -> Result {
     let mut regions = REGIONS.write().unwrap();
     let region = regions.get(&start).filter(|it| (it.backing != Backing::Allocated) == is_mapped);

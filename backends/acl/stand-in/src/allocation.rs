@@ -11,7 +11,8 @@ use rustix::thread::futex;
 use crate::call::{Failure, MEMORY_ALLOCATION, Result};
 use crate::device::{DEVICES, Device};
 
-/// Device memory is stored XORed with this, so that new memory reads as garbage with no page touched.
+/// Device memory is stored XORed with this, so that new memory reads as garbage with no page
+/// touched.
 pub const POISON: u8 = 0xa5;
 pub const WORD_POISON: u64 = u64::from_ne_bytes([POISON; 8]);
 /// What one process may take of each device.

@@ -10,7 +10,7 @@ use crate::address_space::Span;
 use crate::allocation::WORD_POISON;
 use crate::call::{Result, invalid};
 
-/// Whether floats behave as badly as the reference allows.
+/// Whether floats behave as badly as CANN's API reference allows.
 static SLOPPY: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("STAND_IN_SLOPPY").is_some_and(|value| value == "1"));
 

@@ -7,7 +7,7 @@ use crate::allocation::Allocation;
 use crate::call::{Out, answer, call, call_always, require};
 use crate::device;
 
-/// The reference promises only this alignment, so addresses have no more.
+/// CANN's API reference promises only this alignment, so addresses have no more.
 const ALIGNMENT: usize = 64;
 
 #[unsafe(no_mangle)]

@@ -1,4 +1,5 @@
-//! Operators. One call plans each and returns an executor, which a second call uses up.
+//! The aclnn operators. `aclnnXGetWorkspaceSize` returns a single-use `aclOpExecutor`, and `aclnnX`
+//! launches and frees it.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::tensor::TENSORS;
 
 const TRUE_DIVISION: c_int = 0;
 const TRUNCATING_DIVISION: c_int = 1;
-/// The reference asks this of every piece that is cut from a larger allocation.
+/// CANN's API reference requires this alignment of a workspace within a larger allocation.
 const WORKSPACE_ALIGNMENT: usize = 64;
 /// What an operator in place asks for beyond room for its result.
 const WORKSPACE_EXTRA: usize = 1024;
@@ -36,7 +37,7 @@ struct OpExecutor {
     target: Handle,
     source: Handle,
     workspace_bytes: usize,
-    is_kept: Arc<AtomicBool>,
+    is_repeatable: Arc<AtomicBool>,
 }
 
 impl OpExecutor {
@@ -48,7 +49,14 @@ impl OpExecutor {
             invalid!("the stand-in does not cast {:?} to {:?}", from.element, to.element)
         })?;
         let kernel = Kernel::Cast(cast);
-        Ok(Self { kernel, device, target, source, workspace_bytes: 0, is_kept: Arc::default() })
+        Ok(Self {
+            kernel,
+            device,
+            target,
+            source,
+            workspace_bytes: 0,
+            is_repeatable: Arc::default(),
+        })
     }
 
     fn in_place(operation: Operation, target: Handle, source: Handle) -> Result<Self> {
@@ -66,7 +74,7 @@ impl OpExecutor {
         // The vendor's operators may build their result aside, and then copy it back.
         let workspace_bytes = this.bytes().saturating_add(WORKSPACE_EXTRA);
         let kernel = Kernel::InPlace(operation, element);
-        Ok(Self { kernel, device, target, source, workspace_bytes, is_kept: Arc::default() })
+        Ok(Self { kernel, device, target, source, workspace_bytes, is_repeatable: Arc::default() })
     }
 
     fn division(target: Handle, source: Handle, mode: c_int) -> Result<Self> {
@@ -119,11 +127,12 @@ impl OpExecutor {
     }
 }
 
-/// The stand-in cannot repeat an executor. It lets one be taken over only in order to be destroyed.
+/// The stand-in cannot repeat an executor. Marking one repeatable only permits
+/// `aclDestroyAclOpExecutor`.
 #[unsafe(no_mangle)]
 extern "C" fn aclSetAclOpExecutorRepeatable(executor: Handle) -> c_int {
     call("aclSetAclOpExecutorRepeatable", || {
-        EXECUTORS.get(executor).map(|it| it.is_kept.store(true, Relaxed))
+        EXECUTORS.get(executor).map(|it| it.is_repeatable.store(true, Relaxed))
     })
 }
 
@@ -131,7 +140,7 @@ extern "C" fn aclSetAclOpExecutorRepeatable(executor: Handle) -> c_int {
 extern "C" fn aclDestroyAclOpExecutor(executor: Handle) -> c_int {
     call("aclDestroyAclOpExecutor", || {
         require!(
-            EXECUTORS.remove(executor)?.is_kept.load(Relaxed),
+            EXECUTORS.remove(executor)?.is_repeatable.load(Relaxed),
             "the executor is not repeatable"
         );
         Ok(())

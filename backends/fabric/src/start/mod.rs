@@ -61,7 +61,7 @@ fn find_hosts(bootstrap: &mut Bootstrap, rank: usize, settings: &Settings) -> Re
     let probe = bootstrap.opened("a Unix socket", LocalityProbe::new(&session, ("probe", rank)));
     let _probe = bootstrap.agree(probe)?;
     let is_local = |&other: &usize| {
-        settings.transport == Transport::Auto && LocalityProbe::is_up(&session, ("probe", other))
+        settings.transport == Transport::Auto && LocalityProbe::is_bound(&session, ("probe", other))
     };
     Ok(Topology::new(bootstrap.exchange(Ok((0..rank).find(is_local).unwrap_or(rank)))?))
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use nix::libc::{self, PF_W, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
-use symcoll::raw::{Allocation, Region};
+use symcoll::raw::{Allocation, HostWindow};
 use symcoll::{DType, Op, Overlay, Result, Team};
 
 /// Installs our fork handler before `main`. Handlers run in the order of installation, and one that
@@ -36,11 +36,11 @@ impl Globals {
         let mut overlays = Vec::new();
         for index in 0..greatest(variables.len())? {
             let own = variables.get(index).cloned().unwrap_or_default();
-            let region = Region::new(world, DType::U8.into(), greatest(own.len())?, 1)?;
+            let region = HostWindow::new(world, DType::U8.into(), greatest(own.len())?, 1)?;
             if !own.is_empty() {
                 // SAFETY: the pages are the program's, and it is not to write them during this call.
                 let overlay = unsafe { region.window.overlay(own.clone()) }?;
-                let region = Region { start: own.start, bytes: own.len(), ..region };
+                let region = HostWindow { start: own.start, bytes: own.len(), ..region };
                 overlays.push((overlay, region.register()));
             }
         }

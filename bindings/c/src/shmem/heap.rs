@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int, c_long, c_void};
 use std::ptr::null_mut;
 
-use symcoll::raw::{Place, Region, Span};
+use symcoll::raw::{HostWindow, Span, WindowOffset};
 use symcoll::{DType, Error, Result};
 
 use super::errors::{run, run_cleanup};
@@ -13,7 +13,7 @@ impl Pe {
     /// Returns null if memory is short. The standard also requires a barrier, which the caller makes.
     fn allocate(&self, bytes: usize, alignment: usize) -> Result<*mut c_void> {
         let _call = self.world.team.begin_exclusive_call()?;
-        match Region::new(&self.world.team, DType::U8.into(), bytes, alignment) {
+        match HostWindow::new(&self.world.team, DType::U8.into(), bytes, alignment) {
             Err(Error::Exhausted(_)) => Ok(null_mut()),
             region => Ok(self.heap.insert(region?.register())),
         }
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn shmem_team_ptr(
         // SAFETY: the C contract.
         let found = || unsafe {
             let rank = own.world_rank(team.cast(), pe)?;
-            match Place::of("address", Span::new("address", dest, 1, DType::U8)?) {
+            match WindowOffset::of("address", Span::new("address", dest, 1, DType::U8)?) {
                 Ok(place) if rank != own.world.team.rank() => {
                     place.peer_address(rank).map(std::ptr::with_exposed_provenance_mut)
                 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_long};
 
-use symcoll::raw::{Place, Span};
+use symcoll::raw::{Span, WindowOffset};
 use symcoll::{DType, Error, Result, Tickets};
 use symcoll_core::lock;
 
@@ -18,7 +18,7 @@ unsafe fn on_lock(
 ) -> bool {
     run(routine, |pe| {
         // SAFETY: the C contract.
-        let place = unsafe { Place::of("lock", Span::new("lock", word, 1, DType::I64)?) }?;
+        let place = unsafe { WindowOffset::of("lock", Span::new("lock", word, 1, DType::I64)?) }?;
         if is_held && !lock(&pe.locks).remove(&word.addr()) {
             return Err(Error::Invalid("this PE does not hold the lock".into()));
         }

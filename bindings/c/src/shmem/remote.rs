@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use symcoll::raw::{Number, Place, Query, Span};
+use symcoll::raw::{Number, Query, Span, WindowOffset};
 use symcoll::{DType, Result};
 
 use super::errors::{run, run_cleanup, symcoll_routine};
@@ -134,7 +134,8 @@ pub unsafe extern "C" fn shmem_signal_wait_until(
 pub unsafe extern "C" fn shmem_signal_fetch(sig_addr: *const u64) -> u64 {
     run(c"shmem_signal_fetch", |pe| {
         // SAFETY: the C contract.
-        let place = unsafe { Place::of("signal", Span::new("signal", sig_addr, 1, DType::U64)?) }?;
+        let place =
+            unsafe { WindowOffset::of("signal", Span::new("signal", sig_addr, 1, DType::U64)?) }?;
         let (window, index) = place.element(pe.world.team.rank())?;
         window.fetch(index)
     })
