@@ -114,9 +114,10 @@ fn change<T: Atomic>(at: Remote<Block>, update: Update<T>) -> Change {
 impl OneSided for Cpu<'_> {
     type Memory = Block;
 
-    #[inline]
+    #[inline(always)]
     fn put(&self, target: Remote<Block>, source: &[u8], rank: usize) -> Result<()> {
-        self.checked(|| self.write::<u64>(rank, target, source, None))
+        self.0.check().map_err(|halted| self.0.error(halted))?;
+        self.write::<u64>(rank, target, source, None).map_err(|halted| self.0.error(halted))
     }
 
     #[inline]

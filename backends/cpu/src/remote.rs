@@ -124,6 +124,14 @@ impl Executor for RemoteExecutor<'_> {
         pass.run(&self.group.job().copy_pool, kernel);
     }
 
+    fn copy(&mut self, source: Place, target: Place, bytes: usize) {
+        let (source, target) =
+            (self.memory.source(source, bytes), self.memory.target(target, bytes));
+        if source.start() != target.start() {
+            target.copy_from(source);
+        }
+    }
+
     fn put_signal(
         &mut self,
         puts: impl IntoIterator<Item = Put>,
