@@ -56,10 +56,11 @@ impl Backend for OnMinimal<'_> {
 }
 
 /// Rank 1 passes another operator, or on the second team a root that does not exist.
+/// Whichever rank notices first reports it, so rank 1 may be named first or second.
 pub fn disagreements_are_errors(world: &Team) -> Result<()> {
     for (odd, expected) in [
-        (Collective::Allreduce(Op::Max), "u8 sum, but rank 1 made allreduce of 4 x u8 max"),
-        (Collective::Broadcast { root: 9 }, "but rank 1 made a call with invalid arguments"),
+        (Collective::Allreduce(Op::Max), "rank 1 made allreduce of 4 x u8 max"),
+        (Collective::Broadcast { root: 9 }, "rank 1 made a call with invalid arguments"),
     ] {
         let team = world.split(0, 0)?;
         let mut collectives = Minimal::collectives(&team)?;
